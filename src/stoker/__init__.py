@@ -1,0 +1,1 @@
+"""A drop-in replacement for PyTorch's DataLoader."""
