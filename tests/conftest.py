@@ -1,0 +1,59 @@
+"""Checks that apply to every test: nothing leaks, and nothing warns unless the test expects it."""
+
+import pytest
+
+from tests.support.events import Flag, Journal
+from tests.support.leaks import Baseline
+
+pytest.register_assert_rewrite("tests.support.compare", "tests.support.messages")
+
+WARNING_FILTERS = [
+    "error::stoker.StokerWarning",
+    # A warning raised on a thread or in a finaliser cannot reach the test by itself.
+    "error::pytest.PytestUnhandledThreadExceptionWarning",
+    "error::pytest.PytestUnraisableExceptionWarning",
+    "ignore:This DataLoader will create:UserWarning",
+]
+FAILED = pytest.StashKey[bool]()
+
+
+def pytest_configure(config):
+    for line in WARNING_FILTERS:
+        config.addinivalue_line("filterwarnings", line)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[FAILED] = True
+    return report
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(request):
+    baseline = Baseline()
+    yield
+    # The traceback of a failed test keeps its loaders alive, which is no leak of theirs.
+    leaks = [] if request.node.stash.get(FAILED, False) else baseline.lasting_leaks()
+    baseline.kill_new_children()
+    assert not leaks, f"the test left behind: {leaks}"
+
+
+@pytest.fixture(params=["native", "portable"])
+def route(request, monkeypatch):
+    """Run the test twice, the second time as on a system without memfd and /proc."""
+    if request.param == "portable":
+        monkeypatch.setenv("STOKER_PORTABLE", "1")
+    else:
+        monkeypatch.delenv("STOKER_PORTABLE", raising=False)
+
+
+@pytest.fixture
+def flag(tmp_path):
+    return Flag(tmp_path / "flag")
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return Journal(tmp_path / "journal")

@@ -1,0 +1,1 @@
+"""Datasets, comparisons and process handling shared by the tests."""

@@ -1,0 +1,90 @@
+"""Find the processes, descriptors and shared memory that a piece of code left behind."""
+
+import contextlib
+import gc
+import os
+from multiprocessing import forkserver, resource_tracker
+from pathlib import Path
+
+import psutil
+
+from tests.support.events import eventually
+
+# Other programs use /dev/shm too; these are the names that a loader can cause.
+SHM_PREFIXES = ("stoker", "torch_", "psm_", "sem.mp-")
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def children():
+    """Every descendant but the two that multiprocessing keeps until the interpreter exits."""
+    permanent = {resource_tracker._resource_tracker._pid, forkserver._forkserver._forkserver_pid}
+    return {child for child in psutil.Process().children(True) if child.pid not in permanent}
+
+
+def descriptors():
+    permanent = {
+        resource_tracker._resource_tracker._fd,
+        forkserver._forkserver._forkserver_alive_fd,
+    }
+    found = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            target = os.readlink(link)
+            is_heap_of_multiprocessing = "/pym-" in target
+            if int(link.name) not in permanent and not is_heap_of_multiprocessing:
+                found.add(f"descriptor {link.name} -> {target}")
+    return found
+
+
+def shm_entries():
+    return {str(path) for path in Path("/dev/shm").glob("*") if path.name.startswith(SHM_PREFIXES)}
+
+
+def buffer_mappings():
+    """This process's mappings of the loader's buffers, as lines of /proc/self/maps."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else []
+    return {line for line in lines if "/memfd:stoker" in line or "/dev/shm/stoker" in line}
+
+
+def buffer_bytes():
+    spans = (line.split()[0].split("-") for line in buffer_mappings())
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
+def resources():
+    return children() | descriptors() | shm_entries() | buffer_mappings()
+
+
+class Baseline:
+    """What was held when this was made."""
+
+    def __init__(self):
+        self.held = resources()
+
+    def leaks(self):
+        return sorted(map(str, resources() - self.held))
+
+    def lasting_leaks(self):
+        def clean_after_collection():
+            gc.collect()
+            return not self.leaks()
+
+        if not self.leaks() or eventually(clean_after_collection, within=3):
+            return []
+        return self.leaks()
+
+    def kill_new_children(self):
+        left = children() - self.held
+        # SIGTERM comes first because torch's loader raises anywhere if a worker of its is killed.
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for child in left:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    end(child)
+            eventually(lambda: not any(running(child.pid) for child in left), within=1)

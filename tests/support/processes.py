@@ -1,0 +1,148 @@
+"""Run code in a process group of its own, with a deadline and a check for orphans."""
+
+import contextlib
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import resource
+import signal
+import subprocess
+import sys
+import textwrap
+import traceback
+import warnings
+
+import psutil
+import pytest
+
+import stoker
+from tests.support.events import eventually
+from tests.support.leaks import running
+
+DEADLINE = 60
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+
+# A fork of this server is as clean as a new interpreter, without the seconds of importing torch.
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["torch", "stoker", "pytest"])
+
+
+def worker_pids(iterator):
+    return [worker.pid for worker in iterator._workers]
+
+
+def all_exit(pids, within=3.0):
+    """The promise is one second; the rest is room for a busy machine."""
+    return eventually(lambda: not any(map(running, pids)), within)
+
+
+def wait_until_idle(pids):
+    """Return once the processes have done all that they can do for now."""
+    looks = []
+
+    def asleep_for_a_while():
+        looks.append(all(psutil.Process(pid).status() == psutil.STATUS_SLEEPING for pid in pids))
+        return looks[-10:] == [True] * 10
+
+    assert eventually(asleep_for_a_while)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def segfault():
+    faulthandler.disable()  # pytest's would write past the capture of output
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.memset(0, 0, 1)
+
+
+def _members(group):
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == group and running(pid):
+                found.append(pid)
+    return found
+
+
+@contextlib.contextmanager
+def _group_must_end(group):
+    try:
+        yield
+        assert eventually(lambda: not _members(group), within=3), f"orphans: {_members(group)}"
+    finally:
+        if _members(group):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+
+
+def run_script(directory, source, *, prefix=(), env=None):
+    """Run `source` as script.py in a new interpreter; return its (stdout, stderr).
+
+    It must exit with status 0 and leave no process.
+    """
+    script, out, err = (directory / name for name in ("script.py", "stdout", "stderr"))
+    script.write_text(textwrap.dedent(source))
+    with out.open("w") as stdout, err.open("w") as stderr:
+        process = subprocess.Popen(
+            [*prefix, sys.executable, script],
+            cwd=directory,
+            env={**os.environ, "PYTHONWARNINGS": "ignore:This DataLoader will", **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+    try:
+        with _group_must_end(process.pid):
+            assert process.wait(DEADLINE) == 0, err.read_text()
+    finally:
+        process.wait()
+    return out.read_text(), err.read_text()
+
+
+def _train(function, args, environment, results):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    multiprocessing.set_start_method("fork", force=True)
+    warnings.simplefilter("error", stoker.StokerWarning)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    try:
+        results.send((True, function(*args)))
+    except BaseException:
+        results.send((False, traceback.format_exc()))
+
+
+@contextlib.contextmanager
+def training_process(function, *args):
+    """Start a module-level function; yield its pid and a function that waits for its result."""
+    ours, theirs = _server.Pipe(duplex=False)
+    process = _server.Process(target=_train, args=(function, args, dict(os.environ), theirs))
+
+    def result():
+        assert ours.poll(DEADLINE), f"{function.__name__} hangs"
+        returned, value = ours.recv()
+        assert returned, value
+        return value
+
+    with ours:
+        with theirs:
+            process.start()
+        try:
+            with _group_must_end(process.pid):
+                yield process.pid, result
+        finally:
+            process.kill()
+            process.join()
+            process.close()
+
+
+def isolated(function, *args):
+    """Call a function that changes its process (limits, signals, thread pools) elsewhere."""
+    with training_process(function, *args) as (_, result):
+        return result()

@@ -1,0 +1,140 @@
+"""When the sampler runs, and in which order random numbers are drawn."""
+
+import itertools
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from stoker import DataLoader
+from tests.support.compare import (
+    assert_like_torch,
+    assert_scenario_like_torch,
+    generator_states,
+    values,
+)
+from tests.support.datasets import Computed, faulty, raiser, with_draws
+
+WORKERS = [
+    {},
+    {"num_workers": 2},
+    {"num_workers": 2, "prefetch_factor": 3},
+    {"num_workers": 2, "persistent_workers": True},
+]
+each_setup = pytest.mark.parametrize("options", WORKERS, ids=str)
+
+
+class Eager:
+    """Draws its order in `__iter__` itself, not at the first pull."""
+
+    def __iter__(self):
+        return iter(torch.randperm(16).tolist())
+
+
+class Watched:
+    def __init__(self, events):
+        self.events = events
+
+    def __iter__(self):
+        self.events.append("iter")
+        return self.keys()
+
+    def keys(self):
+        for key in range(12):
+            self.events.append(("pull", key, os.getpid(), threading.get_ident()))
+            yield key
+
+
+@each_setup
+def test_an_eager_sampler_draws_as_often_as_under_torch(options):
+    assert_like_torch(Computed(with_draws), batch_size=None, sampler=Eager(), **options)
+
+
+@each_setup
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_draws_interleave_with_those_of_the_model(options, own_generator):
+    def scenario(cls):
+        generator = torch.Generator().manual_seed(5) if own_generator else None
+        loader = cls(Computed(with_draws), 2, shuffle=True, generator=generator, **options)
+        trace = []
+        for limit in (None, 2, 0, None):
+            iterator = iter(loader)
+            trace.append(generator_states(loader))
+            for batch in itertools.islice(iterator, limit):
+                trace.append((batch, torch.rand(1), generator_states(loader)))
+        return trace
+
+    assert_scenario_like_torch(scenario)
+
+
+@each_setup
+def test_the_sampler_is_pulled_at_the_same_moments_on_the_same_thread(options):
+    def scenario(cls):
+        events = []
+        dataset = faulty(raiser(KeyError), at=[3])
+        loader = cls(dataset, batch_size=None, sampler=Watched(events), **options)
+        for _ in range(2):
+            iterator = iter(loader)
+            for _ in range(13):
+                events.append("next")
+                try:
+                    events.append(next(iterator, "end"))
+                except KeyError:
+                    events.append("failed")
+        if options:
+            # Left to the collector, as it is after an error, torch takes 5 s for each worker.
+            iterator._shutdown_workers()
+        return events
+
+    assert_scenario_like_torch(scenario)
+
+
+@each_setup
+def test_a_sampler_error_surfaces_unwrapped(options):
+    error = LookupError("no more keys")
+
+    def keys():
+        yield from range(9)
+        raise error
+
+    with pytest.raises(LookupError) as caught:
+        list(DataLoader(Computed(), sampler=keys(), **options))
+    assert caught.value is error
+
+
+@each_setup
+def test_an_endless_sampler(options):
+    loader = DataLoader(Computed(), 2, sampler=itertools.count(), **options)
+    assert values(itertools.islice(loader, 20)) == list(range(40))
+
+
+@each_setup
+def test_a_one_shot_sampler(options):
+    loader = DataLoader(Computed(), 2, sampler=iter([4, 2, 7]), **options)
+    assert [values(loader) for _ in range(2)] == [[4, 2, 7], []]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [["a", "b"], ["c"]],
+        [((1, 2), (3, 4)), (None, 2.5, frozenset([1]))],
+        [[-1, 2**70], [], [3]],
+        [np.array([1, 2]), range(3)],
+        [],
+    ],
+    ids=["strings", "tuples", "odd numbers", "not lists", "nothing"],
+)
+def test_keys_are_any_picklable_objects(keys, workers):
+    echo = Computed(lambda key: key)
+    assert_like_torch(echo, [None], batch_sampler=keys, collate_fn=list, num_workers=workers)
+
+
+@pytest.mark.usefixtures("route")
+def test_keys_and_results_larger_than_a_pipe():
+    keys = [[letter * 600_000, letter] for letter in "abcdefgh"]
+    loader = DataLoader(Computed(str.upper), batch_sampler=keys, num_workers=2)
+    assert list(loader) == [[key.upper() for key in batch] for batch in keys]
