@@ -1,1 +1,8 @@
-"""A drop-in replacement for PyTorch's DataLoader."""
+"""A drop-in replacement for PyTorch's DataLoader: the same batches, sooner, with no silent hang."""
+
+from stoker.errors import StokerWarning
+from stoker.loader import DataLoader
+from stoker.per_worker import PerWorker
+from stoker.sample_rng import rng
+
+__all__ = ["DataLoader", "PerWorker", "StokerWarning", "rng"]

@@ -1,0 +1,1 @@
+"""Looks at a dataset before workers start, for what copying it into them would break."""

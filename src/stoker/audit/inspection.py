@@ -1,0 +1,33 @@
+"""Runs every rule over a dataset."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stoker.audit.rules import captures, connections, cursors, executors, feeders, files
+from stoker.audit.scene import Hazard, Repair, Scene
+from stoker.fetching.job import Job
+
+# These hold however a worker is started.
+_RULES = (feeders.check, cursors.check)
+# These concern what a forked worker inherits. Repairs run in this order.
+_FORK_RULES = (files.check, connections.check, executors.check, captures.check)
+
+
+@dataclass(frozen=True)
+class Audit:
+    hazard: Hazard | None  # the one that allows the fewest workers
+    repairs: tuple[Repair, ...]
+    has_helper_threads: bool
+
+
+def inspect(job: Job, workers: int, *, forking: bool) -> Audit:
+    scene = Scene(job, workers)
+    rules = (*_RULES, *(_FORK_RULES if forking else ()))
+    findings = [finding for rule in rules for finding in rule(scene)]
+    hazards = [found for found in findings if isinstance(found, Hazard) and found.limit < workers]
+    return Audit(
+        hazard=min(hazards, key=lambda hazard: hazard.limit, default=None),
+        repairs=tuple(found for found in findings if isinstance(found, Repair)),
+        has_helper_threads=feeders.has_helper_threads(scene),
+    )

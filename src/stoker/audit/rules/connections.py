@@ -1,0 +1,59 @@
+"""Workers that share a connection read one another's answers."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+from collections.abc import Iterator
+
+from stoker.audit import graph
+from stoker.audit.graph import Node
+from stoker.audit.rules import BUILD_PER_WORKER
+from stoker.audit.scene import Finding, Hazard, Limit, Repair, Scene
+
+# Clients that notice a dead connection and open another.
+_RECONNECTING = frozenset({"httpcore", "redis", "pymongo", "urllib3"})
+_RECEIVING = frozenset({"recv", "recv_into", "makefile"})
+
+
+def check(scene: Scene) -> Iterator[Finding]:
+    for node in filter(_is_connected, scene.of_type(socket.socket)):
+        holders = [above.value for above in node.ancestors()]
+        packages = {_package(kind) for holder in holders for kind in type(holder).__mro__}
+        if holders and any(kind.__name__ == "HTTPConnection" for kind in type(holders[0]).__mro__):
+            # It reconnects when it has no socket. Closing a copy sends the server nothing.
+            yield Repair(holders[0].close)
+        elif packages & _RECONNECTING:
+            yield Repair(functools.partial(_cut, node.value.fileno()))
+        elif scene.verbs_on(node.value) & _RECEIVING or _is_used_by_client(scene, holders):
+            problem = f"workers would read one another's answers from the connection {node.path}"
+            yield Hazard(Limit.ONE_WORKER, problem, BUILD_PER_WORKER)
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_used_by_client(scene: Scene, holders: list[object]) -> bool:
+    """Through a file made from it, or a client of the standard library such as ftplib's."""
+    for holder in holders[:2]:
+        if _package(type(holder)) in ("ftplib", "imaplib", "poplib", "telnetlib"):
+            return bool(scene.verbs_on(holder))
+    return bool(holders) and graph.is_a(holders[0], socket.SocketIO)
+
+
+def _is_connected(node: Node) -> bool:
+    try:
+        node.value.getpeername()
+    except OSError:
+        return False
+    return bool(node.value.type == socket.SOCK_STREAM)
+
+
+def _cut(descriptor: int) -> None:
+    """Swap in a socket whose peer is gone. shutdown() would end the parent's connection too."""
+    dead, peer = socket.socketpair()
+    peer.close()
+    os.dup2(dead.fileno(), descriptor, inheritable=False)
+    dead.close()

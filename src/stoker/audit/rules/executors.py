@@ -1,0 +1,34 @@
+"""A thread pool counts on threads that a forked worker does not have."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from stoker.audit.scene import Finding, Repair, Scene
+
+
+def check(scene: Scene) -> Iterator[Finding]:
+    for node in scene.of_type(ThreadPoolExecutor):
+        yield Repair(functools.partial(_forget_threads, node.value))
+    if (pools := sys.modules.get("multiprocessing.pool")) is not None:
+        for node in scene.of_type(pools.ThreadPool):
+            if node.value._state == pools.RUN:
+                yield Repair(functools.partial(_start_again, pools.ThreadPool, node.value))
+
+
+def _forget_threads(executor: Any) -> None:
+    """It then starts threads as work arrives. Work that was queued is the parent's to do."""
+    executor._work_queue = queue.SimpleQueue()
+    executor._idle_semaphore = threading.Semaphore(0)
+    executor._shutdown_lock = threading.Lock()
+    executor._threads = set()
+
+
+def _start_again(kind: Any, pool: Any) -> None:
+    kind.__init__(pool, pool._processes, pool._initializer, pool._initargs)

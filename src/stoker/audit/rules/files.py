@@ -1,0 +1,93 @@
+"""Forked processes share each open file's offset, so one's seek moves another's read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import stat
+from collections.abc import Iterator
+
+from stoker.audit.graph import Node
+from stoker.audit.rules import BUILD_PER_WORKER
+from stoker.audit.scene import Finding, Hazard, Limit, Repair, Scene
+from stoker.system import on_linux_route, procfs
+
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
+_WRITING = frozenset({"write", "writelines", "writestr", "writerow", "addfile", "add", "truncate"})
+_READING = frozenset({"seek", "read", "readline", "readinto", "open", "extractfile"})
+
+
+def check(scene: Scene) -> Iterator[Finding]:
+    import fcntl  # only where there is fork
+
+    # Any read-only file is safe to reopen, which covers those that only native code holds.
+    held: dict[int, Node | None] = dict.fromkeys(procfs.open_regular_files())
+    held.update(_reached_files(scene))
+    for descriptor, node in held.items():
+        with contextlib.suppress(OSError):  # closed meanwhile by another thread
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            access = flags & os.O_ACCMODE
+            if access == os.O_RDONLY or (access == os.O_RDWR and _is_only_read(scene, node)):
+                path = _path(descriptor, node)
+                if path is not None and os.access(path, os.R_OK):
+                    offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+                    keep = flags & (os.O_ACCMODE | os.O_APPEND | getattr(os, "O_DIRECT", 0))
+                    identity = os.fstat(descriptor)
+                    yield Repair(
+                        functools.partial(_reopen, descriptor, identity, path, keep, offset)
+                    )
+                elif node is not None and _verbs(scene, node) & _READING:
+                    problem = f"workers would share the position of the open file {node.path}"
+                    yield Hazard(Limit.TRAINING_PROCESS, problem, BUILD_PER_WORKER)
+
+
+def _reached_files(scene: Scene) -> dict[int, Node]:
+    found: dict[int, Node] = {}
+    for node in scene.of_type(_FILES):
+        with contextlib.suppress(OSError, ValueError):
+            descriptor = node.value.fileno()
+            if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                found.setdefault(descriptor, node)
+    return found
+
+
+def _verbs(scene: Scene, node: Node) -> set[str]:
+    """What is done to a file, or to the archive or wrapper around it."""
+    wrappers = [above for above in node.ancestors() if hasattr(type(above.value), "__exit__")]
+    return {verb for holder in (node, *wrappers) for verb in scene.verbs_on(holder.value)}
+
+
+def _is_only_read(scene: Scene, node: Node | None) -> bool:
+    """Processes that write to one file rely on the shared offset not to overwrite each other."""
+    if node is None:
+        return False
+    verbs = _verbs(scene, node)
+    if verbs & _READING:
+        return "seek" in verbs or not verbs & _WRITING
+    # It may be handed to code that cannot be followed, which then decides.
+    return not verbs & _WRITING and not scene.code_names("print", "dump", "save", *_WRITING)
+
+
+def _path(descriptor: int, node: Node | None) -> str | None:
+    if on_linux_route() and os.path.exists(procfs.path_of(descriptor)):
+        return procfs.path_of(descriptor)
+    holders = (node, node.parent) if node is not None else ()
+    for name in (getattr(getattr(holder, "value", None), "name", None) for holder in holders):
+        with contextlib.suppress(OSError):
+            if isinstance(name, str) and os.path.samestat(os.stat(name), os.fstat(descriptor)):
+                return name
+    return None
+
+
+def _reopen(descriptor: int, identity: os.stat_result, path: str, flags: int, offset: int) -> None:
+    try:
+        if not os.path.samestat(os.fstat(descriptor), identity):
+            return
+    except OSError:
+        return  # closed between the audit and the fork
+    fresh = os.open(path, flags)
+    os.lseek(fresh, offset, os.SEEK_SET)
+    os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(fresh)

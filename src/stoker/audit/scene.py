@@ -1,0 +1,113 @@
+"""What the rules look at, and what they can conclude."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stoker.audit import graph
+from stoker.audit.graph import Node
+from stoker.audit.trace import Trace, ignores_key, methods
+from stoker.fetching.job import Job
+
+_MOST_OF_A_CLASS = 4  # the parts of a ConcatDataset mostly behave alike
+_READING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
+
+
+class Limit(enum.IntEnum):
+    """The most workers that give right data."""
+
+    TRAINING_PROCESS = 0
+    ONE_WORKER = 1
+
+
+class Hazard(NamedTuple):
+    limit: Limit
+    problem: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Prepared in the training process, and run in each forked worker."""
+
+    run: Callable[[], None]
+
+
+Finding = Hazard | Repair
+
+
+class Reader(NamedTuple):
+    """A dataset of the user's, perhaps inside wrappers, and what reading it touches."""
+
+    node: Node
+    trace: Trace
+    is_stream: bool
+    ignores_key: bool
+
+
+def roots(job: Job) -> dict[str, Any]:
+    return {
+        "dataset": job.dataset,
+        "collate_fn": job.collate_fn,
+        "worker_init_fn": job.worker_init_fn,
+    }
+
+
+class Scene:
+    def __init__(self, job: Job, workers: int) -> None:
+        self.job = job
+        self.workers = workers
+        self.nodes = graph.walk(roots(job))
+
+    def of_type(self, kinds: type | tuple[type, ...]) -> Iterator[Node]:
+        return (node for node in self.nodes if graph.is_a(node.value, kinds))
+
+    @functools.cached_property
+    def readers(self) -> list[Reader]:
+        found = []
+        counts: dict[type, int] = {}
+        for node in self.nodes:
+            kind = type(node.value)
+            counts[kind] = counts.get(kind, 0) + 1
+            if counts[kind] <= _MOST_OF_A_CLASS and self._is_dataset(node):
+                is_stream = self.job.is_stream and bool(methods(node.value, "__iter__"))
+                names = _READING_METHODS[2:] if is_stream else _READING_METHODS[:2]
+                trace = Trace.of_methods(node.value, node.path, *names)
+                found.append(
+                    Reader(node, trace, is_stream, not is_stream and ignores_key(node.value))
+                )
+        return found
+
+    @staticmethod
+    def _is_dataset(node: Node) -> bool:
+        """A dataset counts if the loader's own holds it; not one that code merely names."""
+        held = all(
+            above.step.startswith((".", "[")) and above.step != ".__class__"
+            for above in (node, *node.ancestors())
+            if above.parent is not None
+        )
+        readable = any(methods(node.value, name) for name in _READING_METHODS[:3])
+        return readable and held and node.path.startswith("dataset")
+
+    @functools.cached_property
+    def init_trace(self) -> Trace:
+        trace = Trace()
+        trace.follow_callable(self.job.worker_init_fn, "worker_init_fn")
+        return trace
+
+    @functools.cached_property
+    def traces(self) -> list[Trace]:
+        """All that a worker runs, as far as it can be followed."""
+        collating = Trace()
+        collating.follow_callable(self.job.collate_fn, "collate_fn")
+        return [*(reader.trace for reader in self.readers), collating, self.init_trace]
+
+    def verbs_on(self, value: Any) -> set[str]:
+        return {verb for trace in self.traces for verb in trace.verbs_on(value)}
+
+    def code_names(self, *names: str) -> bool:
+        return any(name in trace.names for trace in self.traces for name in names)

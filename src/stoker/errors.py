@@ -1,0 +1,63 @@
+"""How stoker speaks to its user: warnings, notes on exceptions, and names for samples."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_MOST_KEYS_SHOWN = 16
+
+
+class StokerWarning(UserWarning):
+    """Something in the data pipeline is probably wrong, stuck, or was worked around."""
+
+    __module__ = "stoker"
+
+
+def warn(message: str) -> None:
+    """Warn from the first line on the stack that is not the loader's own."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_back is not None and _is_loader_code(frame):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, StokerWarning, stacklevel=level)
+
+
+def _is_loader_code(frame: FrameType) -> bool:
+    in_torch = frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
+    return in_torch or is_own_file(frame.f_code.co_filename)
+
+
+def is_own_file(path: str) -> bool:
+    return path.startswith(_PACKAGE)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Like BaseException.add_note, which Python 3.10 lacks and frozen exceptions refuse."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+def show(value: object) -> str:
+    """A repr of bounded length that cannot raise."""
+    printer = reprlib.Repr()
+    printer.maxstring = printer.maxother = 200
+    return printer.repr(value)
+
+
+def name_samples(keys: Sequence[object]) -> str:
+    if len(keys) == 1:
+        return f"sample {show(keys[0])}"
+    names = ", ".join(show(key) for key in keys[:_MOST_KEYS_SHOWN])
+    rest = len(keys) - _MOST_KEYS_SHOWN
+    return f"samples {names}" + (f" and {rest} more" if rest > 0 else "")
+
+
+def show_bytes(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

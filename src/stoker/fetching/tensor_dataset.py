@@ -1,0 +1,89 @@
+"""Reads a whole batch of a TensorDataset with one indexing operation per tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from stoker import torch_private
+from stoker.fetching import rows
+from stoker.fetching.job import Job
+
+
+def is_plain_subset(dataset: Any) -> bool:
+    """Whether this is a Subset that reads as Subset does."""
+    return isinstance(dataset, Subset) and all(
+        getattr(getattr(dataset, name), "__func__", None) is getattr(Subset, name)
+        for name in ("__getitem__", "__getitems__")
+    )
+
+
+def applies_to(job: Job) -> bool:
+    dataset = job.dataset
+    while is_plain_subset(dataset):
+        dataset = dataset.dataset
+    rules = torch_private.collate_rules()
+    return (
+        job.batched
+        and job.collate_fn is default_collate
+        and isinstance(dataset, TensorDataset)
+        and type(dataset).__getitem__ is TensorDataset.__getitem__
+        and not hasattr(dataset, "__getitems__")
+        and rules.get(torch.Tensor) is torch_private.stack_tensors
+        and not any(issubclass(tuple, kind) for kind in rules)
+    )
+
+
+def read_batch(
+    dataset: Any, keys: Sequence[Any], allocate: rows.Allocate | None
+) -> list[torch.Tensor] | None:
+    """The collated batch, or None if only reading sample by sample gives torch's outcome."""
+    positions = _as_positions(keys)
+    while positions is not None and isinstance(dataset, Subset):
+        positions, dataset = _look_up(dataset.indices, positions), dataset.dataset
+    if positions is None or not all(map(_stacks_as_it_selects, dataset.tensors)):
+        return None
+    if positions.min() < 0 or any(positions.max() >= len(tensor) for tensor in dataset.tensors):
+        return None
+    index = torch.from_numpy(positions)
+    batch = []
+    for tensor in dataset.tensors:
+        shape = (len(index), *tensor.shape[1:])
+        out = None if allocate is None else rows.empty(allocate, shape, tensor.dtype)
+        batch.append(torch.index_select(tensor, 0, index, out=out))
+    return batch
+
+
+def _stacks_as_it_selects(tensor: Any) -> bool:
+    # Stacked rows of a permuted tensor can come out channels-last.
+    plain = rows.is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return plain and (tensor.dim() <= 3 or tensor.is_contiguous()) and tensor.dtype not in _UNSIGNED
+
+
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # index_select lacks them
+
+
+def _as_positions(keys: Any) -> np.ndarray[Any, Any] | None:
+    if isinstance(keys, torch.Tensor):
+        keys = keys.tolist()
+    elif isinstance(keys, np.ndarray):
+        return keys.astype(np.int64) if keys.dtype.kind == "i" and keys.ndim == 1 else None
+    if not len(keys) or not set(map(type, keys)) <= {int, np.int64, np.int32}:
+        return None
+    try:
+        return np.fromiter(keys, np.int64, len(keys))
+    except OverflowError:
+        return None
+
+
+def _look_up(indices: Any, positions: np.ndarray[Any, Any]) -> np.ndarray[Any, Any] | None:
+    try:
+        if isinstance(indices, np.ndarray | torch.Tensor):
+            return _as_positions(indices[positions])
+        return _as_positions([indices[position] for position in positions.tolist()])
+    except LookupError:
+        return None

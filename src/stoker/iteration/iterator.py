@@ -1,0 +1,158 @@
+"""What iter(loader) returns."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from multiprocessing import util
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data import DataLoader
+
+from stoker import torch_private
+from stoker.errors import show
+from stoker.fetching import random_state
+from stoker.iteration import mistakes
+from stoker.iteration.local import LocalFeed
+from stoker.iteration.orders import Orders
+from stoker.iteration.parallel import ParallelFeed
+from stoker.iteration.record import Record
+from stoker.iteration.settings import Settings
+from stoker.workers.ladder import WorkersUnusable
+
+_PROFILER_RANGE = "enumerate(DataLoader)#StokerIterator.__next__"
+
+
+class Iterator:
+    """Only a handle: workers stop when it is dropped, even if a traceback still holds the rest."""
+
+    def __init__(self, loader: DataLoader[Any], settings: Settings, record: Record) -> None:
+        self._epochs = _Epochs(settings, record)
+        # Unlike atexit, this runs before multiprocessing joins its children, and never in a fork.
+        util.Finalize(self, self._epochs.close, exitpriority=20)
+        try:
+            self._reset(loader)
+        except BaseException:
+            self._epochs.close()
+            raise
+
+    def __iter__(self) -> Iterator:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._epochs.settings.sampler)
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError("A DataLoader iterator cannot be pickled.")
+
+    def __next__(self) -> Any:
+        epochs = self._epochs
+        try:
+            if not torch_private.profiler_is_on():
+                return epochs.next()
+            with torch.autograd.profiler.record_function(_PROFILER_RANGE):
+                return epochs.next()
+        finally:
+            del self
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self._epochs.start(torch_private.length_told(loader))
+
+    @property
+    def _workers(self) -> Sequence[Any]:
+        return () if self._epochs.feed is None else self._epochs.feed.processes
+
+    def _shutdown_workers(self) -> None:
+        self._epochs.close()
+
+
+class _Epochs:
+    """Makes torch's random draws in torch's order, and chooses where batches are loaded."""
+
+    def __init__(self, settings: Settings, record: Record) -> None:
+        self.settings, self._record = settings, record
+        self.feed: LocalFeed | ParallelFeed | None = None
+        self._base_seed: int | None = None
+        self._pid = os.getpid()
+
+    def start(self, length_told: int | None) -> None:
+        settings, record = self.settings, self._record
+        self._length_told, self._yielded = length_told, 0
+        self._shuffle = mistakes.check_shuffle(settings.sampler, record)
+        if self._pid != os.getpid():
+            self.feed, self._pid = None, os.getpid()  # those workers are the parent's
+        pulls = iter(settings.sampler)
+        first = self._base_seed is None
+        if isinstance(self.feed, ParallelFeed) and not self.feed.reusable:
+            self.close()
+            self.feed, self._base_seed = None, None
+        if self._base_seed is None:
+            self._base_seed = random_state.draw_base_seed(settings.generator)
+        if self.feed is None:
+            self.feed = self._open_feed(self._base_seed)
+        if first and isinstance(self.feed, ParallelFeed):
+            pulls = iter(settings.sampler)  # torch drops its first, which an eager sampler notices
+        record.epochs += 1
+        seed = self._base_seed + (record.epochs << 64 if settings.persistent else 0)
+        self._orders = Orders(settings.job, settings.sampler, pulls, seed)
+        try:
+            self.feed.start_epoch(self._orders)
+        except WorkersUnusable as error:
+            self._go_local(error)
+
+    def _open_feed(self, base_seed: int) -> LocalFeed | ParallelFeed:
+        if self.settings.workers and not self._record.lessons.workers_fail:
+            try:
+                return ParallelFeed(self.settings, self._record, base_seed)
+            except WorkersUnusable as error:
+                self._explain_local(error)
+        return LocalFeed(self.settings, self._record)
+
+    def _go_local(self, error: WorkersUnusable) -> LocalFeed:
+        feed = self.feed = LocalFeed(self.settings, self._record)
+        feed.start_epoch(self._orders)
+        self._explain_local(error)
+        return feed
+
+    def _explain_local(self, error: WorkersUnusable) -> None:
+        self._record.warn_once(
+            "fewer",
+            f"Loading in the training process, as with num_workers=0. {error}\nThere is no worker "
+            f"info there, and worker_init_fn and timeout do not apply.\nFix: {error.fix}",
+        )
+
+    def next(self) -> Any:
+        assert self.feed is not None
+        if self._pid != os.getpid() and isinstance(self.feed, ParallelFeed):
+            raise RuntimeError("This iterator's workers belong to the parent process. Call iter().")
+        try:
+            try:
+                batch = self.feed.next()
+            except WorkersUnusable as error:
+                self._go_local(error)
+                return self.next()
+        except StopIteration:
+            self._record.last_shuffle = self._shuffle
+            if not self.settings.persistent or isinstance(self.feed, LocalFeed):
+                self.close()
+            raise
+        self._yielded += 1
+        self._record.batches += 1
+        if self._length_told is not None and self._yielded > self._length_told:
+            self._warn_of_length()
+        return batch
+
+    def _warn_of_length(self) -> None:
+        warnings.warn(
+            f"Length of IterableDataset {show(self.settings.job.dataset)} was reported to be "
+            f"{self._length_told}, but {self._yielded} samples have been fetched. With workers, "
+            "check that the dataset splits itself by get_worker_info().",
+            UserWarning,
+            stacklevel=4,
+        )
+
+    def close(self) -> None:
+        if self.feed is not None and self._pid == os.getpid():
+            self.feed.close()

@@ -1,0 +1,128 @@
+"""Warnings for what is legal, but almost always a mistake. Each is given once per loader."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed
+from torch.utils.data import DistributedSampler
+
+from stoker.audit.evidence import Evidence
+from stoker.audit.fingerprint import Fingerprint
+from stoker.audit.rules import SPLIT_BY_WORKER
+from stoker.fetching.job import Job
+from stoker.iteration.record import Record
+from stoker.scheduling.repeats import Repeats
+
+_SPLIT_THE_STREAM = (
+    "Split by worker in __iter__: with info = torch.utils.data.get_worker_info(), take "
+    "itertools.islice(records, info.id, None, info.num_workers), or a share of the files."
+)
+
+
+class WorkerComparison:
+    """Compares what the workers of one pool report about themselves."""
+
+    def __init__(self, job: Job, workers: int, record: Record) -> None:
+        self._job, self._workers, self._record = job, workers, record
+        self._repeats = Repeats(workers)
+        self._streams: dict[tuple[str, int], int] = {}
+        self._cores: dict[int, frozenset[int]] = {}
+
+    def add(self, worker: int, evidence: Evidence, *, ended: bool) -> None:
+        for name, marks in evidence.streams.items():
+            if any(self._streams.setdefault((name, mark), worker) != worker for mark in marks):
+                self._record.warn_once(
+                    "generator",
+                    f"{name} makes the same random draws in every worker, because each has a copy "
+                    "of it in the same state. Seed it in worker_init_fn from "
+                    "torch.utils.data.get_worker_info().seed, or draw from stoker.rng().",
+                )
+        repeats = self._repeats.add(worker, evidence.digests, ended=ended)
+        if repeats and not self._record.has_warned("generator"):
+            self._warn_of_repeats()
+        if evidence.cores is not None:
+            self._cores[worker] = evidence.cores
+            self._check_cores()
+
+    def _warn_of_repeats(self) -> None:
+        if self._job.is_stream:
+            cause, fix = "the iterable dataset does not split itself", _SPLIT_THE_STREAM
+        else:
+            cause, fix = "__getitem__ ignores its index", SPLIT_BY_WORKER
+        self._record.warn_once(
+            "repeats",
+            f"All {self._workers} workers give the same samples, so each is repeated "
+            f"{self._workers} times in an epoch: {cause}. {fix}",
+        )
+
+    def _check_cores(self) -> None:
+        cores = frozenset().union(*self._cores.values())
+        confined = len(cores) == 1 < (os.cpu_count() or 1)
+        if confined and 1 < self._workers == len(self._cores):
+            self._record.warn_once(
+                "cores",
+                f"All {self._workers} workers are confined to one core (CPU {min(cores)}), so they "
+                "take turns. Look for taskset, OMP_PROC_BIND or KMP_AFFINITY, or widen their "
+                "affinity in worker_init_fn: os.sched_setaffinity(0, range(os.cpu_count())).",
+            )
+
+    def check_stream_total(self, drawn: list[int]) -> None:
+        """A shuffled or augmented stream hides its repeats, but not its length."""
+        length = _length(self._job.dataset)
+        if length and len(drawn) > 1 and all(count == length for count in drawn):
+            self._warn_of_repeats()
+
+
+def check_stream_length(job: Job, drawn: int, record: Record) -> None:
+    """`drawn` includes the samples that drop_last left out."""
+    length, ranks = _length(job.dataset), _world_size()
+    # len() may count the samples of all ranks, whose shards are seldom even.
+    if length is not None and drawn < (length if ranks == 1 else length // ranks * 3 // 4):
+        record.warn_once(
+            "short",
+            f"The iterable dataset ended after {drawn} samples, but its len() is {length}. Either "
+            "__len__ is wrong, or samples are dropped: check that the split between workers "
+            "covers the remainder, and that nothing ends the stream early.",
+        )
+
+
+def check_shuffle(sampler: Any, record: Record) -> tuple[int, int] | None:
+    """Returns the state to remember if this epoch runs to its end. A peek proves nothing."""
+    while not isinstance(sampler, DistributedSampler) and hasattr(sampler, "sampler"):
+        sampler = sampler.sampler
+    if not isinstance(sampler, DistributedSampler) or not sampler.shuffle:
+        return None
+    state = sampler.seed, sampler.epoch
+    if state == record.last_shuffle:
+        record.warn_once(
+            "set_epoch",
+            f"The DistributedSampler is still at epoch {sampler.epoch}, so it repeats the last "
+            "epoch's order. Call sampler.set_epoch(epoch) before each epoch.",
+        )
+    return state
+
+
+def check_unchanged(fingerprint: Fingerprint, record: Record) -> None:
+    if not record.has_warned("stale") and (path := fingerprint.changed_attribute()):
+        record.warn_once(
+            "stale",
+            f"{path} has changed, but persistent workers keep the copy that they started with. "
+            "Call loader.close() after the change, so that new workers start; or keep the value "
+            "in shared memory, such as a multiprocessing.Value.",
+        )
+
+
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except Exception:
+        return None
+
+
+def _world_size() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    told = os.environ.get("WORLD_SIZE", "")
+    return max(1, int(told)) if told.isdecimal() else 1

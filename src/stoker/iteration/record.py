@@ -1,0 +1,83 @@
+"""What a loader remembers from one iterator to the next."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from stoker.errors import show, warn
+from stoker.fetching.job import Dropped, Job
+from stoker.transport.slab_pool import SlabPool
+from stoker.workers.ladder import Lessons
+
+_MOST_ERRORS_LISTED = 10_000
+
+
+class Record:
+    def __init__(self) -> None:
+        self.lessons = Lessons()
+        self.batches = 0
+        self.epochs = 0
+        self.restarts = 0
+        self.workers = 0
+        self.start_method = "none"
+        self.errors: dict[str, Any] = {}  # keys need not be hashable, so they go by their repr
+        self.last_shuffle: tuple[int, int] | None = None
+        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._idle_slabs: list[SlabPool] = []
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a loader starts with a clean record."""
+        return Record, ()
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    def has_warned(self, topic: str) -> bool:
+        return topic in self._warned
+
+    def borrow_slabs(self) -> SlabPool:
+        """An iterator has its slabs to itself, so that two can run in different threads."""
+        try:
+            return self._idle_slabs.pop()
+        except IndexError:
+            return SlabPool()
+
+    def keep_slabs(self, slabs: SlabPool) -> None:
+        self.free_slabs()
+        self._idle_slabs.append(slabs)
+
+    def free_slabs(self) -> None:
+        while self._idle_slabs:
+            self._idle_slabs.pop().clear()
+
+
+class ErrorLedger:
+    """The samples that on_error has dropped in one epoch."""
+
+    def __init__(self, job: Job, record: Record) -> None:
+        self._job = job
+        self._record = record
+        self._count = 0
+
+    def charge(self, dropped: list[Dropped]) -> None:
+        job, errors = self._job, self._record.errors
+        for key, failure in dropped:
+            self._count += 1
+            if len(errors) < _MOST_ERRORS_LISTED:
+                errors.setdefault(show(key), key)
+            if self._count > job.max_errors:
+                raise failure.prefixed(
+                    f"Sample {show(key)} is one more than max_errors={job.max_errors} allows in "
+                    "an epoch. loader.stats().errors lists them."
+                ).rebuild()
+            if self._count == 1:
+                done = "skipped" if job.on_error == "skip" else "replaced"
+                warn(
+                    f"Sample {show(key)} was {done}: {failure.summary}\nOthers in this epoch are "
+                    f"{done} without a warning, up to max_errors={job.max_errors}. "
+                    "loader.stats().errors lists them."
+                )

@@ -1,0 +1,24 @@
+"""A loader's arguments as an iterator reads them, once, when it is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.fetching.job import Job
+from stoker.workers.supervisor import Limits
+
+
+@dataclass(frozen=True)
+class Settings:
+    job: Job
+    sampler: Any  # the batch sampler, if there is batching
+    generator: Any
+    workers: int
+    prefetch: int
+    persistent: bool
+    in_order: bool
+    context: Any
+    pin: bool
+    memory_limit: int | None
+    limits: Limits

@@ -1,0 +1,118 @@
+"""A dataset that is built in each worker, where its threads and handles then live."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from stoker.errors import show
+from stoker.fetching.copies import Copies
+from stoker.loader import DataLoader
+
+
+class _Shape(NamedTuple):
+    is_stream: bool
+    length: int | None
+
+    @classmethod
+    def of(cls, dataset: Any) -> _Shape:
+        is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        if is_stream and not hasattr(dataset, "__iter__"):
+            raise TypeError(f"PerWorker's factory must return a dataset, but gave {show(dataset)}")
+        return cls(is_stream, len(dataset) if hasattr(dataset, "__len__") else None)
+
+
+class _Survey(Dataset[Any]):
+    """Builds a throwaway copy. In the training process it would leave threads and handles."""
+
+    def __init__(self, copies: Copies) -> None:
+        self._get_copy = functools.partial(Copies.get, copies)
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: int) -> _Shape:
+        return _Shape.of(self._get_copy())
+
+
+def _survey(copies: Copies) -> _Shape:
+    if copies.existing() is not None or get_worker_info() is not None:
+        return _Shape.of(copies.get())
+    with DataLoader(_Survey(copies), None, num_workers=1, generator=torch.Generator()) as loader:
+        return _Shape(*next(iter(loader)))
+
+
+class PerWorker(Dataset[Any]):
+    """`factory(*args, **kwargs)`, built once in each worker, and in each thread that loads.
+
+    It is map-style or iterable as the factory's result is. To learn that, or a length, one more
+    copy is built in a short-lived process, where get_worker_info() shows worker 0 of 1.
+    """
+
+    _copies: Copies
+    _shape: _Shape | None
+
+    def __new__(cls, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerWorker:
+        if not callable(factory):
+            raise TypeError(
+                "PerWorker's factory must be a class or function that makes the dataset, as in "
+                f"PerWorker(MyDataset, path), but got {show(factory)}"
+            )
+        copies, shape = Copies(functools.partial(factory, *args, **kwargs)), None
+        if isinstance(factory, type) and issubclass(factory, Dataset):
+            is_stream = issubclass(factory, IterableDataset)
+        else:
+            shape = _survey(copies)
+            is_stream = shape.is_stream
+        return _make(_PerWorkerStream if is_stream else cls, copies, shape)
+
+    def __init__(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make, (type(self), self._copies, self._shape)
+
+    def __len__(self) -> int:
+        if self._shape is None and self._copies.may_have("__len__"):
+            self._shape = _survey(self._copies)
+        if self._shape is None or self._shape.length is None:
+            raise TypeError("The dataset that PerWorker builds has no len()")
+        return self._shape.length
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._copies.get()[key]
+
+    def __getattr__(self, name: str) -> Any:
+        """The copy's attributes, as worker_init_fn expects of get_worker_info().dataset."""
+        if name == "__getitems__" and self._copies.may_have(name):
+            if self._copies.get().__getitems__:
+                return lambda keys: self._copies.get().__getitems__(keys)
+        elif not name.startswith("__") and get_worker_info() is not None:
+            return getattr(self._copies.get(), name)
+        raise AttributeError(f"{name!r} belongs to PerWorker's copies, which live in the workers")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_copies", "_shape", "__orig_class__"):
+            super().__setattr__(name, value)
+        elif get_worker_info() is not None:
+            setattr(self._copies.get(), name, value)
+        else:
+            raise AttributeError(
+                f"Setting {name!r} here would not reach PerWorker's copies. "
+                "Pass it to the factory, or set it in worker_init_fn."
+            )
+
+
+class _PerWorkerStream(PerWorker, IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._copies.get())
+
+
+def _make(kind: type[PerWorker], copies: Copies, shape: _Shape | None) -> PerWorker:
+    dataset = object.__new__(kind)
+    dataset._copies, dataset._shape = copies, shape
+    return dataset

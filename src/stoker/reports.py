@@ -1,0 +1,127 @@
+"""The words for work that is stuck: where it stands, the likely cause, and the fix."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stoker.errors import is_own_file, name_samples, show
+from stoker.fetching.job import Order
+from stoker.fetching.progress import Activity, Phase
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_MOST_FRAMES = 12
+
+_STAGES = {
+    Phase.LAUNCHING: "during start-up, while Python imports torch",
+    Phase.STARTING: "during start-up",
+    Phase.WORKER_INIT: "in worker_init_fn",
+    Phase.OPENING_STREAM: "in iter(dataset)",
+    Phase.WAITING_FOR_MEMORY: "while waiting for memory",
+    Phase.IDLE: "between batches",
+}
+_BATCH_STAGES = {
+    Phase.GETITEMS: "in __getitems__ for",
+    Phase.COLLATE: "in collate_fn for",
+    Phase.PACKING: "while handing over",
+}
+
+# Tried in order against the innermost frames' files and source lines.
+_CAUSES = (
+    (
+        r"socket|ssl\.py|http|urllib|requests|\.recv|boto",
+        "A network request is not being answered. Give the client a timeout.",
+    ),
+    (
+        r"subprocess|\.communicate\(|popen",
+        "A child process has not finished. Give the call a timeout.",
+    ),
+    (
+        r"cv2\.|VideoCapture|capture|\.decode\(|\.demux\(",
+        "A native decoder is busy, or waits for threads that a fork does not copy. "
+        "Open it in the worker: stoker.PerWorker(YourDataset, ...).",
+    ),
+    (
+        r"threading\.py|queue|synchronize\.py|futures|[lL]ock|\.acquire\(|\.wait\(|\.join\(\)",
+        "It waits on a lock, a queue or a thread. Threads do not follow into workers, and a lock "
+        "that was held at the fork stays held. Make them in the worker: "
+        "stoker.PerWorker(YourDataset, ...), and check that no lock is taken twice.",
+    ),
+    (
+        r"sleep\(",
+        "It sleeps, perhaps waiting for something that never comes, such as the work of a thread "
+        "that stayed in the training process. Bound the wait, or start that thread in the worker: "
+        "stoker.PerWorker(YourDataset, ...).",
+    ),
+    (
+        r"\.read|open\(|\.load\(|imread",
+        "A read is not returning: slow or unreachable storage, or an empty pipe. Check the source.",
+    ),
+)
+_OTHERWISE = "The last line above is slow, or loops without end. Check it with this sample."
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+def whereabouts(activity: Activity, order: Order | None, *, is_stream: bool) -> str:
+    if activity.phase in _STAGES or order is None:
+        return _STAGES.get(activity.phase, _STAGES[Phase.IDLE])
+    if activity.phase is Phase.SAMPLE:
+        if is_stream:
+            return f"on sample {activity.position} of its stream"
+        return f"on sample {show(order.key_at(activity.position))}"
+    batch = f"the batch that ends at sample {activity.position}"
+    return f"{_BATCH_STAGES[activity.phase]} {batch if is_stream else name_samples(order.keys)}"
+
+
+def loading_stack(dump: str) -> list[Frame]:
+    """From faulthandler's dump, outermost first: the thread that loads, which it lists last."""
+    threads = [block for block in re.split(r"(?m)^(?=\S)", dump) if _FRAME.search(block)]
+    frames = [
+        Frame(_unescape(file), int(line), function)
+        for file, line, function in _FRAME.findall(threads[-1] if threads else "")
+    ]
+    return frames[::-1]
+
+
+def _unescape(name: str) -> str:
+    """faulthandler writes ASCII only."""
+    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))"
+    return re.sub(escape, lambda match: chr(int(match[match.lastindex or 0], 16)), name)
+
+
+def show_stack(stack: Sequence[Frame]) -> str:
+    """The frames below stoker's own: a forked worker's stack also holds all of its parent's."""
+    last_own = max((n for n, frame in enumerate(stack) if is_own_file(frame.file)), default=-1)
+    frames = stack[last_own + 1 :] or stack[-1:]
+    if len(frames) > 2 * _MOST_FRAMES:
+        frames = [*frames[:_MOST_FRAMES], *frames[-_MOST_FRAMES:]]
+    lines = [
+        f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.source}'.rstrip()
+        for frame in frames
+    ]
+    return "\n".join(["Its stack (most recent call last):", *lines]) if lines else ""
+
+
+def likely_cause(stack: Sequence[Frame]) -> str:
+    for frame in stack[:-4:-1]:
+        clue = f"{frame.file if 'lib' in frame.file.lower() else ''} {frame.source}"
+        for pattern, cause in _CAUSES if not is_own_file(frame.file) else ():
+            if re.search(pattern, clue):
+                return cause
+    return _OTHERWISE if stack else "Its stack could not be read; the machine may be overloaded."
+
+
+def stuck(headline: str, stack: Sequence[Frame], closing: str = "") -> str:
+    parts = [headline, show_stack(stack), f"Likely cause and fix: {likely_cause(stack)}", closing]
+    return "\n".join(filter(None, parts))

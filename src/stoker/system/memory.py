@@ -1,0 +1,70 @@
+"""How much memory is free, whether the kernel has killed for it, and the workers' allocator."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from pathlib import Path
+
+import psutil
+
+from stoker.system import cgroups, on_linux_route
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+# Per cgroup version: the limit, the usage, and the statistics that count droppable cache.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def available() -> int:
+    """Bytes that can still be had, on this machine and within every enclosing cgroup."""
+    free: int = psutil.virtual_memory().available
+    for folder in cgroups.folders("memory"):
+        for limit_file, usage_file, caches in _CGROUP_FILES:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                room = int((folder / limit_file).read_text())
+                room -= int((folder / usage_file).read_text())
+                if room < free:
+                    counters = _read_counters(folder / "memory.stat")
+                    free = min(free, room + sum(counters[name] for name in caches))
+    return max(free, 0)
+
+
+def kills_so_far() -> int | None:
+    """How often the kernel has killed for memory here; None if it does not say."""
+    if not on_linux_route():
+        return None
+    files = [
+        folder / name
+        for folder in cgroups.folders("memory")[:1]
+        for name in ("memory.events", "memory.oom_control")
+    ]
+    for file in [*files, Path("/proc/vmstat")]:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return _read_counters(file)["oom_kill"]
+    return None
+
+
+def _read_counters(file: Path) -> dict[str, int]:
+    words = file.read_text().split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+
+def tune_allocator() -> None:
+    """Make glibc keep what a sample frees, or every sample pays page faults for its arrays."""
+    set_by_user = "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
+    if set_by_user or not on_linux_route():
+        return
+    with contextlib.suppress(AttributeError):  # musl
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,0 +1,75 @@
+"""What Linux tells of a process's threads, files and libraries. Unreadable means unknown."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import stat
+from pathlib import Path
+
+from stoker.system import on_linux_route
+
+_FUTEX_CALL = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
+_FUTEX_PRIVATE = 128
+_FUTEX_COMMAND = 127
+_FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
+
+
+def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
+    """Whether a line of /proc/PID/syscall is a wait that only the process itself could end."""
+    fields = syscall.split()
+    if len(fields) < 5 or fields[0] != str(futex_call):
+        return False
+    operation, timeout = int(fields[2], 16), int(fields[4], 16)
+    waits = operation & _FUTEX_COMMAND in _FUTEX_WAITS
+    return waits and bool(operation & _FUTEX_PRIVATE) and not timeout
+
+
+def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
+    """Each thread's count of context switches, if all of them wait on one another."""
+    futex_call = _FUTEX_CALL.get(platform.machine())
+    if futex_call is None or not on_linux_route():
+        return None
+    switches = {}
+    try:
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            if int(task.name) == ignoring:
+                continue
+            if not is_endless_private_wait((task / "syscall").read_text(), futex_call):
+                return None
+            status = dict(line.split(":", 1) for line in (task / "status").read_text().splitlines())
+            if not status["State"].strip().startswith("S"):
+                return None
+            switches[int(task.name)] = sum(
+                int(status[f"{kind}_ctxt_switches"]) for kind in ("voluntary", "nonvoluntary")
+            )
+    except (OSError, KeyError, ValueError):
+        return None
+    return switches or None
+
+
+def open_regular_files() -> list[int]:
+    """This process's descriptors of ordinary files, without the standard streams."""
+    found = []
+    if on_linux_route() and os.path.isdir("/proc/self/fd"):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    found.append(descriptor)
+    return found
+
+
+def path_of(descriptor: int) -> str:
+    """A name that opens the descriptor's file anew, even after it was deleted."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+def loaded_libraries(name: str) -> set[str]:
+    if not on_linux_route():
+        return set()
+    try:
+        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    except OSError:
+        return set()
+    return {line.split(maxsplit=5)[5] for line in maps.splitlines() if f"/{name}" in line}

@@ -1,0 +1,130 @@
+"""A growable file for sharing memory, which vanishes with the last process that holds it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+from stoker.errors import show_bytes
+from stoker.system import WINDOWS, memory, on_linux_route
+from stoker.system.forks import ForkAware
+
+PAGE = mmap.PAGESIZE
+_MADV_REMOVE = 9
+_MADV_POPULATE_READ = 22
+_WORTH_CHECKING = 16 << 20
+
+
+class SharedFile(ForkAware):
+    """Passed on by descriptor; on Windows, which cannot do that, by its `path`."""
+
+    def __init__(self, descriptor: int, path: str | None = None) -> None:
+        super().__init__()
+        self.descriptor = descriptor
+        self.path = path
+        self.close = weakref.finalize(self, os.close, descriptor)
+        self.close.atexit = False
+
+    @classmethod
+    def create(cls, purpose: str) -> SharedFile:
+        name = f"stoker-{purpose}"
+        if on_linux_route() and hasattr(os, "memfd_create"):
+            return cls(os.memfd_create(name))
+        descriptor, path = tempfile.mkstemp(prefix=name)
+        if WINDOWS:
+            try:
+                return cls.open(path)
+            finally:
+                os.close(descriptor)
+        os.unlink(path)
+        return cls(descriptor)
+
+    @classmethod
+    def open(cls, path: str) -> SharedFile:
+        flags = ("O_RDWR", "O_BINARY", "O_TEMPORARY", "O_SHORT_LIVED")
+        return cls(os.open(path, sum(getattr(os, flag) for flag in flags)), path)
+
+    def after_fork(self) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the arguments of a fresh interpreter."""
+        if self.path is not None:
+            return SharedFile.open, (self.path,)
+        return _adopt, (reduction.DupFd(self.descriptor),)
+
+    def reserve(self, start: int, end: int) -> None:
+        """Back these bytes with real pages now, so that writing them cannot be a bus error."""
+        size = end - start
+        if size >= _WORTH_CHECKING and size > (free := memory.available()):
+            raise _out_of_memory(end, f"only {show_bytes(free)} more is free")
+        try:
+            if on_linux_route():
+                os.posix_fallocate(self.descriptor, start, size)
+                return
+            zeros = bytes(min(size, 1 << 20))
+            os.lseek(self.descriptor, start, os.SEEK_SET)
+            while size > 0:
+                size -= os.write(self.descriptor, zeros[:size])
+        except OSError as error:
+            raise _out_of_memory(end, f"the system refused: {error.strerror}") from error
+
+
+def _adopt(duplicate: Any) -> SharedFile:
+    return SharedFile(duplicate.detach())
+
+
+class Mapping:
+    """A SharedFile in this address space. Unlike mmap.mmap it holds no descriptor."""
+
+    def __init__(self, file: SharedFile, size: int) -> None:
+        self.size = size
+        self._takes_advice = on_linux_route()
+        if sys.platform == "win32":
+            self._view = mmap.mmap(file.descriptor, size)
+            self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._view))
+            return
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self.address: int = _libc().mmap(None, size, access, mmap.MAP_SHARED, file.descriptor, 0)
+        if self.address == -1:
+            raise _out_of_memory(size, f"the system refused: {os.strerror(ctypes.get_errno())}")
+        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+
+    def prefault(self, size: int) -> None:
+        """Enter reserved pages in one call, four times faster than a fault for each."""
+        if self._takes_advice:
+            _libc().madvise(self.address, size, _MADV_POPULATE_READ)
+
+    def discard(self, offset: int, size: int) -> None:
+        """Give the pages back to the system, for every process that maps them."""
+        if self._takes_advice:
+            _libc().madvise(self.address + offset, size, _MADV_REMOVE)
+
+
+def round_up_to_page(size: int) -> int:
+    return -(-size // PAGE) * PAGE
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    return libc
+
+
+def _out_of_memory(size: int, reason: str) -> MemoryError:
+    return MemoryError(
+        f"Out of memory: a batch needs a shared buffer of {show_bytes(size)}, and {reason}. "
+        "Keep fewer batches alive, or lower batch_size, num_workers or memory_limit."
+    )

@@ -1,0 +1,76 @@
+"""Every private name of torch's that stoker leans on, apart from the DataLoader hooks it overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+
+CollateRules = dict[Any, Callable[..., Any]]
+
+stack_tensors: Callable[..., Any] = _collate.collate_tensor_fn
+profiler_is_on: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
+def collate_rules() -> CollateRules:
+    """The live table behind default_collate, which users may edit."""
+    return _collate.default_collate_fn_map
+
+
+def collate_with(samples: Any, rules: CollateRules) -> Any:
+    return _collate.collate(samples, collate_fn_map=rules)
+
+
+def pin(batch: Any) -> Any:
+    return _pin_memory.pin_memory(batch)
+
+
+def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=seed, dataset=dataset
+    )
+
+
+def length_told(loader: DataLoader[Any]) -> int | None:
+    """What an iterable dataset answered when len(loader) was last called."""
+    return loader._IterableDataset_len_called
+
+
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor, array or process can write to this tensor's elements."""
+    storage = tensor.untyped_storage()
+    # The storage's two users are the tensor and the Python object just made.
+    return (
+        tensor._use_count() == 1
+        and torch._C._storage_Use_Count(storage._cdata) == 2
+        and storage.resizable()
+    )
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Serve the CPU memory that default_collate, and copies of it, ask of /dev/shm in a worker."""
+    original = torch.TypedStorage._new_shared
+
+    def new_shared(self: torch.TypedStorage, size: int, *, device: Any = None) -> Any:
+        if torch.device(device or "cpu").type != "cpu":
+            return original(self, size, device=device)
+        return typed(allocate(size * self._element_size()), self.dtype)
+
+    torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

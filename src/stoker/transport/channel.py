@@ -1,0 +1,173 @@
+"""A two-way stream of messages, each of which may carry a shared file."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import errno
+import os
+import pickle
+import select
+import socket
+import struct
+from collections import deque
+from typing import Any
+
+from stoker.system import WINDOWS
+from stoker.system.forks import ForkAware
+from stoker.system.shared_file import SharedFile
+
+_HEADER = struct.Struct("<Q?")  # length, and whether a descriptor came with it
+_SOCKET_BUFFER = 1 << 20
+_READ_SIZE = 1 << 18
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+Delivery = tuple[Any, SharedFile | None]
+
+
+class Channel(ForkAware):
+    """Never blocks, so a peer that is stopped, or dies in mid-message, cannot hold up this end."""
+
+    def __init__(self, endpoint: socket.socket) -> None:
+        super().__init__()
+        endpoint.setblocking(False)
+        self._socket = endpoint
+        self._outbox: deque[tuple[memoryview, SharedFile | None]] = deque()
+        self._inbox = bytearray()
+        self._files: deque[SharedFile] = deque()
+        self._scratch: memoryview | None = None
+        self.peer_gone = False
+
+    @classmethod
+    def pair(cls) -> tuple[Channel, Channel]:
+        ends = socket.socketpair()
+        for end in ends:
+            with contextlib.suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        return cls(ends[0]), cls(ends[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Channel, (self._socket,)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._outbox)
+
+    def has_input(self) -> bool:
+        return bool(wait_for([self.fileno()], [], 0))
+
+    def post(self, message: object, file: SharedFile | None = None) -> None:
+        """Queue a message for the next flush."""
+        path = None if file is None else file.path
+        body = pickle.dumps((message, path), pickle.HIGHEST_PROTOCOL)
+        attached = file if path is None else None
+        frame = _HEADER.pack(len(body), attached is not None) + body
+        if attached is None and self._outbox and len(self._outbox[-1][0]) < _READ_SIZE:
+            earlier, attached = self._outbox.pop()
+            frame = b"".join((earlier, frame))
+        self._outbox.append((memoryview(frame), attached))
+
+    def flush(self) -> None:
+        """Send as much as the socket takes."""
+        while self._outbox:
+            data, file = self._outbox[0]
+            try:
+                if file is None:
+                    sent = self._socket.send(data, _NO_SIGPIPE)
+                else:
+                    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.descriptor)
+                    sent = self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                self._outbox.clear()
+                return
+            if sent == len(data):
+                self._outbox.popleft()
+            else:
+                self._outbox[0] = data[sent:], None
+
+    def send(self, message: object, file: SharedFile | None = None) -> None:
+        """Post a message and wait until the socket has taken all of it."""
+        self.post(message, file)
+        self.flush()
+        while self._outbox:
+            wait_for([], [self.fileno()], None)
+            self.flush()
+
+    def receive(self) -> list[Delivery]:
+        """The messages that have arrived whole."""
+        while self._read():
+            pass
+        deliveries = []
+        inbox, start = self._inbox, 0
+        while len(inbox) - start >= _HEADER.size:
+            length, has_descriptor = _HEADER.unpack_from(inbox, start)
+            end = start + _HEADER.size + length
+            if end > len(inbox):
+                break
+            message, path = pickle.loads(memoryview(inbox)[end - length : end])
+            file = self._files.popleft() if has_descriptor else None
+            deliveries.append((message, file if path is None else SharedFile.open(path)))
+            start = end
+        del inbox[:start]
+        return deliveries
+
+    def _read(self) -> bool:
+        """Read once, and tell whether more may be waiting."""
+        if self._scratch is None:
+            self._scratch = memoryview(bytearray(_READ_SIZE))
+        files_before = len(self._files)
+        try:
+            size = self._read_into(self._scratch)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            size = 0
+        self.peer_gone = size == 0
+        self._inbox += self._scratch[:size]
+        return size == _READ_SIZE or len(self._files) > files_before
+
+    def _read_into(self, scratch: memoryview) -> int:
+        if WINDOWS:
+            return self._socket.recv_into(scratch)
+        size, rights, flags, _ = self._socket.recvmsg_into([scratch], socket.CMSG_SPACE(256))
+        for _, _, data in rights:
+            for descriptor in array.array("i", data):
+                os.set_inheritable(descriptor, False)
+                self._files.append(SharedFile(descriptor))
+        if flags & socket.MSG_CTRUNC:
+            raise OSError(
+                errno.EMFILE,
+                "Too many open files to receive a batch's shared buffer. "
+                "Raise the limit (ulimit -n), or lower num_workers or prefetch_factor",
+            )
+        return size
+
+    def hang_up(self) -> None:
+        """Let the peer see the end of the stream, even if a stray process holds this socket."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._outbox.clear()
+        self._files.clear()
+
+    after_fork = close
+
+
+def wait_for(readers: list[int], writers: list[int], timeout: float | None) -> set[int]:
+    """Wait until a descriptor is ready, and return the ready ones."""
+    if WINDOWS:
+        readable, writable, _ = select.select(readers, writers, [], timeout)
+        return {*readable, *writable}
+    poller = select.poll()
+    for descriptor in readers:
+        poller.register(descriptor, select.POLLIN)
+    for descriptor in writers:
+        poller.register(descriptor, select.POLLOUT | (descriptor in readers and select.POLLIN))
+    return {descriptor for descriptor, _ in poller.poll(None if timeout is None else timeout * 1e3)}

@@ -1,0 +1,52 @@
+"""A slab is one shared buffer. It holds one batch at a time, a region for each large field."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import numpy.typing as npt
+
+from stoker.system.shared_file import Mapping, SharedFile
+
+Bytes = npt.NDArray[np.uint8]
+SlabId = bytes
+
+# Below this size a copy is cheaper than a loan, and it lets the slab go.
+LEND_FROM = 128 << 10
+
+
+class Lease:
+    """The owner of a region's memory: every array, tensor and view of it keeps this alive."""
+
+    def __init__(self, mapping: Mapping, offset: int, size: int) -> None:
+        self._mapping = mapping
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (mapping.address + offset, False),
+        }
+
+    def array(self) -> Bytes:
+        return np.asarray(self)
+
+
+class Slab:
+    def __init__(self, name: SlabId, file: SharedFile, reserved: int = 0) -> None:
+        self.name = name
+        self.file = file
+        self.reserved = reserved  # bytes from the start that are backed by pages
+        self._mapping: Mapping | None = None
+
+    @classmethod
+    def create(cls) -> Slab:
+        return cls(os.urandom(12), SharedFile.create("slab"))
+
+    def mapping(self) -> Mapping:
+        """A mapping of all that is reserved. An outgrown one lives on with its leases."""
+        if self._mapping is None or self._mapping.size < self.reserved:
+            room = self.reserved if self._mapping is None else self.reserved * 3 // 2
+            self._mapping = Mapping(self.file, room)
+            self._mapping.prefault(self.reserved)
+        return self._mapping

@@ -1,0 +1,168 @@
+"""The training process's side of the slabs: lent to the user, taken back, and used again.
+
+A slab is reused only when nothing can see its batch: no tensor, array or view in this process,
+and no process that was forked while one of those lived.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stoker.system.forks import STRANGER, Child, ForkAware
+from stoker.system.shared_file import PAGE, Mapping, round_up_to_page
+from stoker.transport.packing import Span
+from stoker.transport.slab import LEND_FROM, Bytes, Lease, Slab
+
+# Each loan costs a descriptor and a mapping. Past this many, batches are copied out instead.
+_MOST_LOANS = 16
+# A loan that outlives this many later ones is being kept, so its unused parts are given back.
+_USUAL_LOAN_AGE = 3
+
+
+@dataclass(eq=False)
+class _Region:
+    span: Span
+    lease: weakref.ref[Lease]
+    seen_by: set[Child] = field(default_factory=set)
+
+    @property
+    def visible(self) -> bool:
+        return self.lease() is not None or any(child.alive for child in self.seen_by)
+
+
+class _Loan:
+    def __init__(self, slab: Slab, number: int) -> None:
+        self.slab = slab
+        self.number = number
+        self.regions: list[_Region] = []
+        self.kept = False
+        self._mapping: Mapping = slab.mapping()
+        self._pid = os.getpid()
+
+    def lend(self, span: Span) -> Bytes:
+        lease = Lease(self._mapping, *span)
+        self.regions.append(_Region(span, weakref.ref(lease)))
+        # Also keeps this loan, and so its knowledge of forks, for as long as the lease.
+        weakref.finalize(lease, self._on_return).atexit = False
+        return lease.array()
+
+    def _on_return(self) -> None:
+        if self.kept:
+            self.trim()
+
+    def trim(self) -> None:
+        """Give back the pages of every field that nothing can see any more."""
+        spans = sorted(region.span for region in self.regions if region.visible)
+        if not spans or os.getpid() != self._pid:
+            return
+        start = 0
+        for offset, size in [*spans, (self._mapping.size, 0)]:
+            if (gap := offset // PAGE * PAGE - start) > 0:
+                self._mapping.discard(start, gap)
+            start = max(start, round_up_to_page(offset + size))
+
+
+class _Ledger(ForkAware):
+    """Every loan in this process, including those that have outlived their pool."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
+
+    def before_fork(self, child: Child) -> None:
+        for reference in self.loans.valuerefs():
+            for region in getattr(reference(), "regions", ()):
+                if region.lease() is not None:
+                    region.seen_by = {child, *(other for other in region.seen_by if other.alive)}
+
+
+_ledger: _Ledger | None = None
+
+
+def _record(loan: _Loan) -> None:
+    global _ledger
+    _ledger = _ledger or _Ledger()
+    _ledger.loans[id(loan)] = loan
+
+
+class SlabPool(ForkAware):
+    def __init__(self) -> None:
+        super().__init__()
+        self._free: list[Slab] = []
+        self._loans: list[_Loan] = []
+        self._loans_made = 0
+        self._recent_sizes: deque[int] = deque(maxlen=32)
+        self.dropped: list[Slab] = []  # for the owner to announce to the workers, and clear
+
+    def lend(self, slab: Slab, spans: Sequence[Span], *, reusable: bool) -> list[Bytes]:
+        """The contents of each span: on loan if large, otherwise a copy."""
+        self._recent_sizes.append(max(offset + size for offset, size in spans))
+        self._loans_made += 1
+        loan = _Loan(slab, self._loans_made)
+        _record(loan)
+        smallest = max(LEND_FROM, max(size for _, size in spans) // 16)
+        may_lend = reusable and len(self._loans) < _MOST_LOANS
+        contents = [
+            loan.lend(span)
+            if may_lend and span.size >= smallest
+            else Lease(slab.mapping(), *span).array().copy()
+            for span in spans
+        ]
+        if loan.regions:
+            self._loans.append(loan)
+        else:
+            self.put(slab, reusable=reusable)
+        return contents
+
+    def put(self, slab: Slab, *, reusable: bool = True) -> None:
+        outsized = slab.reserved > max(4 * max(self._recent_sizes, default=slab.reserved), 1 << 20)
+        (self._free if reusable and not outsized else self.dropped).append(slab)
+
+    @property
+    def has_free(self) -> bool:
+        return bool(self._free)
+
+    def take(self) -> Slab | None:
+        """The free slab that was used last, whose pages are the likeliest to be in a cache."""
+        return self._free.pop() if self._free else None
+
+    def reclaim(self, most_free: int) -> None:
+        """Take back the slabs that the user has let go of."""
+        still_out = []
+        for loan in self._loans:
+            if any(STRANGER in region.seen_by for region in loan.regions):
+                self._give_up(loan)
+            elif any(region.visible for region in loan.regions):
+                still_out.append(loan)
+                self._notice_if_kept(loan)
+            else:
+                # A kept loan has holes, which could not be filled without a risk of SIGBUS.
+                self.put(loan.slab, reusable=not loan.kept)
+        self._loans = still_out
+        while len(self._free) > most_free:
+            self.dropped.append(self._free.pop(0))
+
+    def _notice_if_kept(self, loan: _Loan) -> None:
+        old = self._loans_made - loan.number >= _USUAL_LOAN_AGE
+        if old and not loan.kept and not all(region.visible for region in loan.regions):
+            loan.kept = True
+            loan.trim()
+
+    def _give_up(self, loan: _Loan) -> None:
+        loan.kept = True
+        loan.trim()
+        self.dropped.append(loan.slab)
+
+    def clear(self) -> None:
+        """Let go of every slab. What is on loan lives as long as the user keeps it."""
+        for loan in self._loans:
+            self._give_up(loan)
+        for slab in (*self._free, *self.dropped):
+            slab.file.close()
+        self._free, self._loans, self.dropped = [], [], []
+
+    after_fork = clear

@@ -1,0 +1,1 @@
+"""Worker processes: starting them, what they run, and watching over them."""

@@ -1,0 +1,26 @@
+"""Shared memory in which a worker shows its progress, and the pool asks it to stop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stoker.fetching.progress import CELLS
+from stoker.system.shared_file import Mapping, SharedFile
+from stoker.transport.slab import Lease
+
+_SIZE = 8 * CELLS
+
+
+class Board:
+    def __init__(self, file: SharedFile) -> None:
+        self.file = file  # needed only until the worker has started
+        self.cells = memoryview(Lease(Mapping(file, _SIZE), 0, _SIZE).array()).cast("B").cast("q")
+
+    @classmethod
+    def create(cls) -> Board:
+        file = SharedFile.create("board")
+        file.reserve(0, _SIZE)
+        return cls(file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Board, (self.file,)

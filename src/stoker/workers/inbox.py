@@ -1,0 +1,77 @@
+"""The worker's end of its channel: tasks in order, and a slab for each batch that needs one."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from stoker.fetching.progress import PHASE, Phase, Stopped
+from stoker.transport.channel import Channel, wait_for
+from stoker.transport.slab import Slab, SlabId
+from stoker.workers.messages import Allow, Created, Forget, Grant, Load, Need, NewEpoch
+
+# About the rate at which the kernel provides new pages. Waiting that long for a used slab costs no
+# more than making one, which torch does for every batch, and keeps the number of slabs low.
+_NEW_BYTES_PER_SECOND = 1.5e9
+
+
+class Inbox:
+    def __init__(self, channel: Channel, cells: memoryview) -> None:
+        self._channel = channel
+        self._cells = cells
+        self._work: deque[Load | NewEpoch] = deque()
+        self._slabs: dict[SlabId, Slab] = {}
+        self._granted: deque[Slab] = deque()
+        self._task = self._allowance = 0
+        self._current: Slab | None = None
+
+    def next_work(self) -> Load | NewEpoch:
+        while not self._work:
+            self._receive(None)
+        work = self._work.popleft()
+        if isinstance(work, Load):
+            self._task, self._allowance, self._current = work.task, work.allowance, None
+        return work
+
+    def slab_for(self, size: int) -> Slab:
+        phase, self._cells[PHASE] = self._cells[PHASE], Phase.WAITING_FOR_MEMORY
+        if size > self._allowance:
+            self._channel.send(Need(self._task, size))
+            while size > self._allowance:
+                self._receive(None)
+        if self._current is None:
+            self._current = self._take_granted(size) or self._create()
+        self._cells[PHASE] = phase
+        return self._current
+
+    def _take_granted(self, size: int) -> Slab | None:
+        if not self._granted:
+            self._receive(0)
+        deadline = time.monotonic() + size / _NEW_BYTES_PER_SECOND
+        while self._slabs and not self._granted and (left := deadline - time.monotonic()) > 0:
+            self._receive(left)
+        return self._granted.popleft() if self._granted else None
+
+    def _create(self) -> Slab:
+        slab = Slab.create()
+        self._slabs[slab.name] = slab
+        self._channel.send(Created(slab.name), slab.file)
+        return slab
+
+    def _receive(self, timeout: float | None) -> None:
+        if timeout != 0:
+            wait_for([self._channel.fileno()], [], timeout)
+        for message, file in self._channel.receive():
+            if isinstance(message, Grant):
+                if file is not None:
+                    self._slabs[message.slab] = Slab(message.slab, file)
+                self._slabs[message.slab].reserved = message.reserved
+                self._granted.append(self._slabs[message.slab])
+            elif isinstance(message, Forget):
+                self._slabs.pop(message.slab).file.close()
+            elif isinstance(message, Allow):
+                self._allowance = message.size
+            else:
+                self._work.append(message)
+        if self._channel.peer_gone:
+            raise Stopped

@@ -1,0 +1,75 @@
+"""Where workers start: a guarded fork, a fresh interpreter, or not at all."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stoker.audit import inspection
+from stoker.audit.rules import BUILD_PER_WORKER
+from stoker.audit.scene import Limit
+from stoker.fetching.job import Job
+from stoker.system import on_linux_route
+from stoker.workers import launcher
+from stoker.workers.payload import Unpicklable
+from stoker.workers.process import WorkerProcess
+from stoker.workers.serve import Identity
+
+
+class WorkersUnusable(Exception):
+    """The dataset has to be loaded in the training process. The message says why."""
+
+    def __init__(self, problem: str, fix: str = BUILD_PER_WORKER) -> None:
+        super().__init__(problem)
+        self.fix = fix
+
+
+@dataclass
+class Lessons:
+    """What a loader has learnt about its dataset, and keeps for later epochs."""
+
+    fork_fails: bool = False
+    workers_fail: bool = False
+
+
+class Ladder:
+    def __init__(self, job: Job, workers: int, context: object, lessons: Lessons) -> None:
+        self._job = job
+        self._lessons = lessons
+        self._explicit = context is not None
+        self._usual_method = launcher.default_method(context)
+        self._audit = inspection.inspect(job, workers, forking=self.method == "fork")
+        self.has_helper_threads = self._audit.has_helper_threads
+        self.hazard = self._audit.hazard
+        self.workers = workers if self.hazard is None else int(self.hazard.limit)
+
+    @property
+    def method(self) -> str:
+        gave_up_forking = self._usual_method == "fork" and self._lessons.fork_fails
+        return "spawn" if gave_up_forking else self._usual_method
+
+    def start(self, identities: Sequence[Identity]) -> list[WorkerProcess]:
+        if self.hazard is not None and self.hazard.limit is Limit.TRAINING_PROCESS:
+            raise WorkersUnusable(f"{self.hazard.problem}.", self.hazard.fix)
+        try:
+            return launcher.launch(self._job, self.method, self._audit.repairs, identities)
+        except Unpicklable as error:
+            problem = f"Workers that start by {self.method} get the dataset as a pickle: {error}."
+            if self._explicit and self._usual_method != "fork" and on_linux_route():
+                # The script chose this method, and could choose another.
+                warnings.warn(f"{problem} {BUILD_PER_WORKER}", UserWarning, stacklevel=2)
+                raise (error.__cause__ or error) from None
+            raise WorkersUnusable(problem) from None
+
+    def replacement(self, identity: Identity, *, fresh: bool) -> WorkerProcess:
+        method, repairs = "spawn" if fresh else self.method, self._audit.repairs
+        if method == "fork":
+            # Offsets and positions may have moved since the last look.
+            repairs = inspection.inspect(self._job, self.workers, forking=True).repairs
+        (worker,) = launcher.launch(self._job, method, repairs, [identity])
+        self._lessons.fork_fails |= fresh
+        return worker
+
+    def fork_was_blameless(self) -> None:
+        self._lessons.fork_fails = False

@@ -1,0 +1,100 @@
+"""Starts worker processes, by a guarded fork or as fresh interpreters."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import threading
+from collections.abc import Iterator, Sequence
+from multiprocessing import spawn
+from typing import Any
+
+from stoker.audit import native_pools
+from stoker.audit.scene import Repair
+from stoker.fetching.job import Job
+from stoker.system.forks import ProcessLock
+from stoker.workers import main_module, serve
+from stoker.workers.payload import Payload
+from stoker.workers.process import WorkerProcess
+
+# Starting a worker changes process-wide settings for a moment.
+_starting = ProcessLock()
+
+
+def default_method(context: Any) -> str:
+    """torch's choice. Asking must not fix multiprocessing's default for the rest of the program."""
+    if context is not None:
+        return str(context.get_start_method())
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def launch(
+    job: Job, method: str, repairs: tuple[Repair, ...], identities: Sequence[serve.Identity]
+) -> list[WorkerProcess]:
+    """Raises Unpicklable if the job cannot reach a fresh interpreter."""
+    if main_module.importing:
+        raise RuntimeError(
+            "The script starts DataLoader workers while a worker imports it. "
+            "Move that code under the script's `if __name__ == '__main__':`."
+        )
+    started: list[WorkerProcess] = []
+    setting = _guarded_fork(job, repairs) if method == "fork" else _fresh_start(job)
+    try:
+        with _starting.get(), _allowed_children(), setting as source:
+            for identity in identities:
+                started.append(WorkerProcess(method, identity, source))
+    except BaseException:
+        for worker in started:
+            worker.dispose()
+        raise
+    return started
+
+
+@contextlib.contextmanager
+def _guarded_fork(job: Job, repairs: tuple[Repair, ...]) -> Iterator[serve.Forked]:
+    was_on = gc.isenabled()
+    gc.disable()  # until the child has frozen what it inherits
+    try:
+        with native_pools.stopped():
+            yield serve.Forked(job, repairs, was_on)
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _fresh_start(job: Job) -> Iterator[Payload]:
+    """multiprocessing would run the script again whether or not it has a guard."""
+    original, thread = spawn.get_preparation_data, threading.get_ident()
+
+    def without_main(name: str) -> dict[str, Any]:
+        data = original(name)
+        if threading.get_ident() != thread:
+            return data
+        return {key: value for key, value in data.items() if not key.startswith("init_main_")}
+
+    with contextlib.closing(Payload(job)) as payload:
+        unset = multiprocessing.get_start_method(allow_none=True) is None
+        spawn.get_preparation_data = without_main
+        try:
+            yield payload
+        finally:
+            spawn.get_preparation_data = original
+            if unset:  # a spawn fixes the default as a side effect
+                multiprocessing.set_start_method(None, force=True)
+
+
+@contextlib.contextmanager
+def _allowed_children() -> Iterator[None]:
+    """A daemon may have no children lest it orphan them, which the lifeline rules out."""
+    process = multiprocessing.current_process()
+    was_daemon = process.daemon
+    if was_daemon:
+        process.daemon = False
+    try:
+        yield
+    finally:
+        if was_daemon:
+            process.daemon = True

@@ -1,0 +1,74 @@
+"""Everything that travels on a worker's channel."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from stoker.audit.evidence import Evidence
+from stoker.failure import Failure
+from stoker.fetching.job import Dropped
+from stoker.transport.packing import Packed
+from stoker.transport.slab import SlabId
+
+# To the worker.
+
+
+class Load(NamedTuple):
+    """Answered by exactly one Result, in order."""
+
+    task: int
+    order: Packed  # unpacked apart, so that a bad key fails only its own batch
+    allowance: int
+
+
+class NewEpoch(NamedTuple):
+    """Restarts a stream."""
+
+
+class Grant(NamedTuple):
+    """A free slab for an upcoming batch. Its file comes along the first time."""
+
+    slab: SlabId
+    reserved: int
+
+
+class Forget(NamedTuple):
+    slab: SlabId
+
+
+class Allow(NamedTuple):
+    """The answer to Need."""
+
+    size: int
+
+
+# From the worker.
+
+
+class Need(NamedTuple):
+    """The batch outgrows its allowance. The worker waits for Allow."""
+
+    task: int
+    size: int
+
+
+class Created(NamedTuple):
+    """No slab was granted in time, so the worker made one. Its file comes along."""
+
+    slab: SlabId
+
+
+class SlabUse(NamedTuple):
+    slab: SlabId
+    reserved: int
+    reusable: bool
+
+
+class Result(NamedTuple):
+    task: int
+    outcome: Packed | Failure | None  # None: the stream has ended
+    slab: SlabUse | None
+    dropped: list[Dropped]
+    drawn: int  # samples that a stream has given in this epoch
+    random_states: dict[str, Any]  # of the generators that moved
+    evidence: Evidence | None

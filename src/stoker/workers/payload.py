@@ -1,0 +1,172 @@
+"""The job as fresh interpreters get it: pickled once, into a file that all of them read."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Iterator
+from multiprocessing import context, reduction
+from typing import Any
+
+import cloudpickle
+
+from stoker.fetching import diagnosis
+from stoker.fetching.job import Job
+from stoker.system import WINDOWS
+from stoker.system.shared_file import Mapping, SharedFile
+from stoker.transport import by_value
+from stoker.transport.slab import Lease
+from stoker.workers import main_module
+from stoker.workers.main_module import MainModule
+
+_received_descriptors: list[int] = []
+
+
+class Unpicklable(Exception):
+    """The job cannot reach a fresh interpreter. The cause is pickle's own error."""
+
+
+class Payload:
+    """Pickles, among the arguments of a starting process, to a Parcel."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._main = main_module.describe()
+        self._collector = _Collector()
+        try:
+            # Windows duplicates handles for one process at a time, so there each start pickles.
+            self._written = None if WINDOWS else self._write_collecting()
+        except MemoryError:
+            raise
+        except Exception as error:
+            self._collector.close()
+            raise Unpicklable(f"{self._culprit()}, which cannot be pickled ({error})") from error
+
+    def _write_collecting(self) -> tuple[SharedFile, int]:
+        with _spawning(self._collector):
+            return self._write()
+
+    def _write(self) -> tuple[SharedFile, int]:
+        file = SharedFile.create("payload")
+        with open(file.descriptor, "wb", closefd=False) as stream:
+            pickler = _JobPickler(stream, self._main)
+            pickler.dump(self._job)
+            pickler.dump(dict(pickler.by_value))
+            return file, stream.tell()
+
+    def _culprit(self) -> str:
+        def attempt(value: Any) -> None:
+            with contextlib.closing(_Collector()) as collector, _spawning(collector):
+                _JobPickler(io.BytesIO(), self._main).dump(value)
+
+        found = diagnosis.innermost_refused(self._job, "", attempt) or ""
+        return found.lstrip(". ")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._latest = self._written or self._write()
+        duplicates = [reduction.DupFd(descriptor) for descriptor in self._collector.descriptors]
+        return Parcel, (*self._latest, duplicates, self._main)
+
+    def close(self) -> None:
+        self._collector.close()
+        if self._written is not None:
+            self._written[0].close()
+
+
+class Parcel:
+    def __init__(
+        self, file: SharedFile, size: int, duplicates: list[Any], main: MainModule | None
+    ) -> None:
+        self._file, self._size, self._duplicates, self._main = file, size, duplicates, main
+
+    def open(self) -> Job:
+        if self._main is not None:
+            self._main.load()
+        _received_descriptors[:] = [duplicate.detach() for duplicate in self._duplicates]
+        # Mapped, because every worker's descriptor shares one offset.
+        data = Lease(Mapping(self._file, self._size), 0, self._size).array()
+        self._file.close()
+        unpickler = pickle.Unpickler(io.BufferedReader(_Reader(data.data)))
+        job: Job = unpickler.load()
+        by_value.remember_received(unpickler.load())
+        return job
+
+
+class _Reader(io.RawIOBase):
+    """BytesIO would copy the whole payload first."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+class _Descriptor:
+    def __init__(self, place: int) -> None:
+        self._place = place
+
+    def detach(self) -> int:
+        return _received_descriptors[self._place]
+
+
+class _Collector:
+    """Stands in for the starting process, to which shared tensors and locks hand descriptors."""
+
+    DupFd = _Descriptor
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(os.dup(descriptor))
+        return len(self.descriptors) - 1
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+@contextlib.contextmanager
+def _spawning(collector: Any) -> Iterator[None]:
+    context.set_spawning_popen(collector)
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(None)
+
+
+class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle alone would unshare shared tensors and refuse multiprocessing's objects."""
+
+    dispatch_table = ChainMap(
+        reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+    def __init__(self, stream: Any, main: MainModule | None) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self._importable = frozenset() if main is None else main.definitions
+        self.by_value: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | types.FunctionType):
+            return NotImplemented
+        name = value.__qualname__
+        in_script = value.__module__ == "__main__" and name in self._importable
+        if in_script and getattr(sys.modules["__main__"], name, None) is value:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.by_value[by_value.remember_sent(value)] = value
+        return reduced

@@ -1,0 +1,204 @@
+"""The workers of one iterator: tasks out, results in, and one wait over results and exits."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.failure import Failure
+from stoker.fetching.job import Order
+from stoker.fetching.progress import SPARES_SIGTERM
+from stoker.transport import packing
+from stoker.transport.channel import wait_for
+from stoker.transport.slab import Slab, SlabId
+from stoker.transport.slab_pool import SlabPool
+from stoker.workers import process, signals
+from stoker.workers.messages import Allow, Created, Forget, Grant, Load, Need, NewEpoch, Result
+from stoker.workers.process import WorkerProcess
+from stoker.workers.serve import Identity
+
+
+@dataclass(eq=False)
+class Task:
+    number: int
+    order: Order
+    packed: packing.Packed
+    allowance: int = 0
+
+
+@dataclass(eq=False)
+class Seat:
+    """A worker's place in the pool, which outlasts the processes that fill it."""
+
+    identity: Identity
+    worker: WorkerProcess
+    tasks: deque[Task] = field(default_factory=deque)  # sent and unanswered, oldest first
+    granted: dict[SlabId, Slab] = field(default_factory=dict)
+    known: set[SlabId] = field(default_factory=set)
+    need: Need | None = None
+    messages_heard: int = 0
+    replaced: bool = False
+    has_cursor: bool = False
+    gave_data: bool = False  # in this epoch, if the dataset is a stream
+
+
+@dataclass
+class Arrival:
+    """A result, with the slab that holds its large fields."""
+
+    seat: Seat
+    task: Task
+    result: Result
+    slab: Slab | None
+
+    @property
+    def size(self) -> int:
+        outcome = self.result.outcome
+        return outcome.size if isinstance(outcome, packing.Packed) else 0
+
+    def failures(self) -> list[Failure]:
+        outcome, dropped = self.result.outcome, self.result.dropped
+        return [f for f in (outcome, *(item.failure for item in dropped)) if isinstance(f, Failure)]
+
+
+class Pool:
+    def __init__(self, seats: list[Seat], slabs: SlabPool, window: int) -> None:
+        self.seats = seats
+        self.slabs = slabs
+        self._window = window
+        self._spares_sigterm = signals.script_handles_sigterm()
+
+    def submit(self, seat: Seat, task: Task) -> None:
+        seat.tasks.append(task)
+        seat.worker.channel.post(Load(task.number, task.packed, task.allowance))
+
+    def restart_streams(self) -> None:
+        for seat in self.seats:
+            seat.gave_data = False
+            seat.worker.channel.post(NewEpoch())
+
+    def answer_needs(self, may_grow: Callable[[int, int], bool]) -> None:
+        for seat in self.seats:
+            if seat.need is not None and may_grow(*seat.need):
+                seat.worker.channel.post(Allow(seat.need.size))
+                seat.need = None
+
+    def flush(self) -> None:
+        """Hand out free slabs, and send what is queued."""
+        self.slabs.reclaim(most_free=self._window + 2)
+        if self.slabs.has_free:
+            self._grant_slabs()
+        while self.slabs.dropped:
+            self._forget(self.slabs.dropped.pop())
+        for seat in self.seats:
+            if seat.worker.channel.has_unsent:
+                seat.worker.channel.flush()
+
+    def _grant_slabs(self) -> None:
+        # The tasks that start soonest come first.
+        waiting = [
+            (place, task.number, seat)
+            for seat in self.seats
+            for place, task in enumerate(seat.tasks)
+            if place >= len(seat.granted)
+        ]
+        for _, _, seat in sorted(waiting, key=lambda entry: entry[:2]):
+            if (slab := self.slabs.take()) is None:
+                return
+            file = None if slab.name in seat.known else slab.file
+            seat.worker.channel.post(Grant(slab.name, slab.reserved), file)
+            seat.granted[slab.name] = slab
+            seat.known.add(slab.name)
+
+    def _forget(self, slab: Slab) -> None:
+        for seat in self.seats:
+            if slab.name in seat.known:
+                seat.known.remove(slab.name)
+                seat.worker.channel.post(Forget(slab.name))
+        slab.file.close()
+
+    def share_sigterm_policy(self) -> None:
+        """A script can set its handler at any time, also after the workers have started."""
+        if (spares := signals.script_handles_sigterm()) != self._spares_sigterm:
+            self._spares_sigterm = spares
+            for seat in self.seats:
+                seat.worker.cells[SPARES_SIGTERM] = spares
+
+    def wait(self, timeout: float) -> set[int]:
+        """Changes nothing, so that Ctrl-C may land here at no cost."""
+        readers, writers = [], []
+        for seat in self.seats:
+            channel = seat.worker.channel
+            readers += (channel.fileno(), *seat.worker.exit_descriptors())
+            if channel.has_unsent:
+                writers.append(channel.fileno())
+        return wait_for(readers, writers, timeout)
+
+    def collect(self, ready: set[int]) -> tuple[list[Arrival], list[Seat]]:
+        """What has come in, and whose workers have gone."""
+        arrivals, gone = [], []
+        for seat in self.seats if ready else ():
+            worker = seat.worker
+            exited = not ready.isdisjoint(worker.exit_descriptors())
+            if exited or worker.channel.fileno() in ready:
+                arrivals += self.read(seat)
+            if exited or worker.channel.peer_gone:
+                gone.append(seat)
+        return arrivals, gone
+
+    def read(self, seat: Seat) -> list[Arrival]:
+        arrivals = []
+        for message, file in seat.worker.channel.receive():
+            seat.messages_heard += 1
+            if isinstance(message, Created) and file is not None:
+                seat.granted[message.slab] = Slab(message.slab, file)
+                seat.known.add(message.slab)
+            elif isinstance(message, Need):
+                seat.need = message
+            else:
+                slab = None
+                if message.slab is not None:
+                    slab = seat.granted.pop(message.slab.slab)
+                    slab.reserved = message.slab.reserved
+                arrivals.append(Arrival(seat, seat.tasks.popleft(), message, slab))
+        return arrivals
+
+    def open(self, arrival: Arrival) -> Any:
+        """The batch. Its large fields are on loan."""
+        packed, use = arrival.result.outcome, arrival.result.slab
+        assert isinstance(packed, packing.Packed)
+        if arrival.slab is None or use is None or not packed.spans:
+            self.discard(arrival)
+            return packing.unpack(packed)
+        slab, arrival.slab = arrival.slab, None
+        return packing.unpack(packed, self.slabs.lend(slab, packed.spans, reusable=use.reusable))
+
+    def discard(self, arrival: Arrival) -> None:
+        if arrival.slab is not None and arrival.result.slab is not None:
+            self.slabs.put(arrival.slab, reusable=arrival.result.slab.reusable)
+            arrival.slab = None
+
+    def vacate(self, seat: Seat) -> None:
+        """End a seat's worker, and take back its slabs."""
+        seat.worker.dispose()
+        for slab in seat.granted.values():
+            self.slabs.put(slab, reusable=slab.reserved > 0)
+        seat.granted, seat.known, seat.need = {}, set(), None
+
+    def refill(self, seat: Seat, worker: WorkerProcess) -> None:
+        """Give a new worker the tasks that its predecessor left."""
+        seat.worker, seat.replaced = worker, True
+        tasks, seat.tasks = seat.tasks, deque()
+        for task in tasks:
+            self.submit(seat, task)
+
+    def close(self) -> None:
+        process.stop_all([seat.worker for seat in self.seats])
+        for seat in self.seats:
+            self.vacate(seat)
+
+    @property
+    def processes(self) -> Sequence[Any]:
+        return [seat.worker.process for seat in self.seats]

@@ -1,0 +1,89 @@
+"""Asks the system why a worker stands still, or why it ended."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+import psutil
+
+from stoker.fetching.progress import ALARM, HELPER_THREAD
+from stoker.system import memory, procfs
+from stoker.workers import signals
+from stoker.workers.process import WorkerProcess
+
+_PROOF_SECONDS = 0.4
+
+
+class DeadlockProof:
+    """Every thread waits, without a timeout, for another thread of the same process.
+
+    Two looks with the same context-switch counts show that they all did so at one moment. Only a
+    signal can then wake the process, so the worker is asked whether it has an alarm pending.
+    """
+
+    def __init__(self, worker: WorkerProcess) -> None:
+        self._worker = worker
+        self._threads: dict[int, int] | None = None
+        self._since = 0.0
+        self._asked = False
+
+    @property
+    def in_native_code(self) -> bool:
+        """Python's own waits let signal handlers run, so the worker would have answered."""
+        return not self._worker.cells[ALARM]
+
+    def holds(self) -> bool:
+        worker, now = self._worker, time.monotonic()
+        threads = procfs.blocked_threads(worker.pid, ignoring=worker.cells[HELPER_THREAD])
+        if threads is not None and not self._asked:
+            worker.cells[ALARM], self._asked = 0, True
+            worker.signal(signals.REPORT_ALARM)
+            return False
+        if threads is None or threads != self._threads:
+            self._threads, self._since = threads, now
+            return False
+        if now - self._since < _PROOF_SECONDS:
+            return False
+        if worker.cells[ALARM] == signals.ALARM_PENDING:
+            self._asked = False
+            return False
+        return True
+
+
+def is_suspended(worker: WorkerProcess) -> bool:
+    try:
+        return psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+class Coroner:
+    def __init__(self) -> None:
+        self._memory_kills = memory.kills_so_far()
+
+    def explain(self, exit_code: int | None) -> tuple[str, str]:
+        """How a worker ended, and the likely cause with its fix."""
+        if exit_code is None or exit_code >= 0:
+            return (
+                f"exited unexpectedly with exit code {exit_code}",
+                "Something in the dataset calls os._exit() or C's exit(). Raise an error instead.",
+            )
+        try:
+            name = signal.Signals(-exit_code).name
+        except ValueError:
+            name = str(-exit_code)
+        ending = f"was killed by signal {name} ({signal.strsignal(-exit_code)})"
+        use_less = "Lower num_workers, batch_size or memory_limit, or shrink what samples allocate."
+        if name == "SIGKILL":
+            before, self._memory_kills = self._memory_kills, memory.kills_so_far()
+            if before is not None and (self._memory_kills or 0) > before:
+                self._memory_kills = before + 1
+                return f"{ending}: out of memory", f"The kernel's OOM killer chose it. {use_less}"
+            return ending, (
+                "Another program sent the signal, or a supervisor found it out of memory. "
+                f"If so: {use_less}"
+            )
+        if name in ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE"):
+            return ending, "Native code crashed, often on a corrupt file. Check this sample's data."
+        return ending, "Another program sent the signal."

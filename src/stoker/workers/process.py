@@ -1,0 +1,152 @@
+"""One worker process, as the training process holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.fetching import progress
+from stoker.fetching.progress import HELPER_THREAD, SPARES_SIGTERM, STOP, Activity, Phase
+from stoker.system import WINDOWS, forks, lifeline, on_linux_route
+from stoker.system.lifeline import Pipe
+from stoker.transport.channel import Channel, wait_for
+from stoker.workers import serve, signals
+from stoker.workers.board import Board
+
+# Seconds for a worker to finish its sample, and then to unwind, before it is killed.
+_TO_FINISH, _TO_UNWIND = 0.4, 0.2
+_TO_VANISH = 5.0  # a process in uninterruptible I/O outlives even SIGKILL
+
+
+class WorkerProcess(forks.ForkAware):
+    def __init__(self, method: str, identity: serve.Identity, source: object) -> None:
+        super().__init__()
+        self.method = method
+        self.started = time.monotonic()
+        self._child = forks.Child()
+        self._pidfd: int | None = None
+        board = Board.create()
+        self.cells = board.cells
+        self.cells[SPARES_SIGTERM] = signals.script_handles_sigterm()
+        self.channel, their_channel = Channel.pair()
+        their_lifeline, self._lifeline = Pipe.pair()
+        self._stack_pipe, their_stack_pipe = Pipe.pair()
+        theirs = their_channel, their_lifeline, their_stack_pipe, board.file
+        context: Any = multiprocessing.get_context(method)
+        self.process: multiprocessing.Process = context.Process(
+            target=serve.main,
+            args=(identity, serve.Wiring(their_channel, board, *theirs[1:3]), source),
+            name=f"stoker-worker-{identity.id}",
+            daemon=True,
+        )
+        # A fork server that began with signals held back would hand that on to everyone.
+        quiet = contextlib.nullcontext() if method == "forkserver" else signals.held_back()
+        try:
+            with quiet, forks.forking(self._child, *theirs):
+                self.process.start()
+            self.pid = self.process.pid or 0
+            lifeline.arm(their_lifeline, self.pid)
+        except BaseException:
+            self._close()
+            raise
+        finally:
+            for end in theirs:
+                end.close()
+        if on_linux_route():
+            with contextlib.suppress(AttributeError, OSError):
+                self._pidfd = os.pidfd_open(self.pid)
+
+    def exit_descriptors(self) -> list[int]:
+        """Readable once the process has ended. A dataset's children can hold a sentinel open."""
+        if WINDOWS:  # where select takes only sockets, and the channel's end tells
+            return []
+        return [self.process.sentinel if self._pidfd is None else self._pidfd]
+
+    def activity(self) -> Activity:
+        return progress.activity(self.cells)
+
+    def signal(self, number: int) -> None:
+        if self.process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def stack_dump(self) -> str:
+        """faulthandler's dump of every thread. It needs neither ptrace nor the worker's GIL."""
+        if WINDOWS or self.activity().phase is Phase.LAUNCHING:
+            return ""
+        self.last_words()
+        self.signal(signals.DUMP_STACK)
+        return self.last_words(patience=0.5)
+
+    def last_words(self, patience: float = 0.0) -> str:
+        """What faulthandler has written, as it does on a crash."""
+        descriptor, text = self._stack_pipe.connection.fileno(), b""
+        while not WINDOWS and wait_for([descriptor], [], patience):
+            if not (chunk := os.read(descriptor, 1 << 16)):
+                break
+            text, patience = text + chunk, 0.03
+        return text.decode(errors="replace")
+
+    def wait_for_exit(self, deadline: float) -> bool:
+        if self._pidfd is None:
+            self.process.join(max(0.0, deadline - time.monotonic()))
+        elif wait_for([self._pidfd], [], max(0.0, deadline - time.monotonic())):
+            self.process.join()
+        return not self.process.is_alive()
+
+    def children(self) -> list[Any]:
+        # The lifeline's thread exists whenever a worker has started a child.
+        return lifeline.descendants(self.pid) if self.cells[HELPER_THREAD] else []
+
+    def dispose(self) -> None:
+        """Kill it if it still runs, and let go of everything."""
+        if self.process.is_alive():
+            children = self.children()
+            self.process.kill()
+            lifeline.kill(children)
+            self.wait_for_exit(time.monotonic() + _TO_VANISH)
+        self._child.alive = False
+        self._close()
+        if not self.process.is_alive():
+            # Process.close() would also take away pid and exitcode, which outside code reads.
+            popen = self.process._popen  # type: ignore[attr-defined]
+            if getattr(popen, "finalizer", None) is not None:
+                popen.finalizer()
+
+    def _close(self) -> None:
+        for end in (self.channel, self._lifeline, self._stack_pipe):
+            end.close()
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.cells = progress.private_cells()
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+            self._pidfd = None
+
+
+def stop_all(workers: Sequence[WorkerProcess]) -> None:
+    """Ask, then interrupt, then kill. A sample is let finish first: it may be writing a cache."""
+    children = []
+    try:
+        for worker in workers:
+            children += worker.children()
+            worker.cells[STOP] = worker.cells[STOP] or 1
+            worker.channel.hang_up()
+        deadline = time.monotonic() + _TO_FINISH
+        late = [worker for worker in workers if not worker.wait_for_exit(deadline)]
+        for worker in late:
+            children += worker.children()
+            worker.signal(signal.SIGTERM)
+        deadline = time.monotonic() + _TO_UNWIND
+        for worker in late:
+            worker.wait_for_exit(deadline)
+    finally:
+        for worker in workers:
+            worker.dispose()
+        lifeline.kill(children)

@@ -1,0 +1,211 @@
+"""What a worker process runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import multiprocessing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stoker import torch_private
+from stoker.audit import graph, native_pools
+from stoker.audit.evidence import Witness
+from stoker.audit.scene import Repair, roots
+from stoker.errors import add_note, name_samples
+from stoker.failure import Failure
+from stoker.fetching import diagnosis, random_state
+from stoker.fetching.copies import Copies
+from stoker.fetching.fetcher import Fetcher
+from stoker.fetching.job import EndOfStream, Job
+from stoker.fetching.map_style import MapFetcher
+from stoker.fetching.progress import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
+from stoker.fetching.stream import StreamFetcher
+from stoker.system import lifeline, memory
+from stoker.transport import packing
+from stoker.transport.arena import Arena
+from stoker.transport.channel import Channel
+from stoker.transport.slab import LEND_FROM
+from stoker.workers import signals
+from stoker.workers.board import Board
+from stoker.workers.inbox import Inbox
+from stoker.workers.messages import Load, Result, SlabUse
+from stoker.workers.payload import Parcel
+
+
+@dataclass
+class Heritage:
+    """What a replacement needs to make the draws that its predecessor would have made."""
+
+    random_states: dict[str, Any] = field(default_factory=dict)
+    late_generators: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass
+class Identity:
+    id: int
+    workers: int
+    base_seed: int
+    heritage: Heritage = field(default_factory=Heritage)
+
+
+@dataclass
+class Forked:
+    job: Job
+    repairs: tuple[Repair, ...]
+    collector_was_on: bool
+
+
+@dataclass
+class Wiring:
+    channel: Channel
+    board: Board
+    lifeline: lifeline.Pipe
+    stack_pipe: lifeline.Pipe
+
+
+def main(identity: Identity, wiring: Wiring, source: Forked | Parcel) -> None:
+    if isinstance(source, Forked):
+        # The parent's garbage must never be finalised here: a video decoder's would hang.
+        gc.freeze()
+        if source.collector_was_on:
+            gc.enable()
+    cells = wiring.board.cells
+    wiring.board.file.close()
+    with contextlib.suppress(Stopped):
+        try:
+            signals.install(cells, wiring.stack_pipe.connection.fileno())
+            cells[PHASE] = Phase.STARTING
+            lifeline.hold(wiring.lifeline, functools.partial(cells.__setitem__, HELPER_THREAD))
+            multiprocessing.current_process().daemon = False  # so that datasets may start children
+            memory.tune_allocator()
+            _Server(identity, wiring.channel, cells).run(source)
+        finally:
+            cells[STOP] = signals.FINISHED
+
+
+class _Server:
+    def __init__(self, identity: Identity, channel: Channel, cells: memoryview) -> None:
+        self._identity = identity
+        self._channel = channel
+        self._cells = cells
+        self._inbox = Inbox(channel, cells)
+        self._place = f"in DataLoader worker process {identity.id}"
+        self._arena: Arena | None = None
+        self._broken: Failure | None = None  # answers every task, if start-up failed
+        self._stream_failure: Failure | None = None  # answers the next task
+
+    def run(self, source: Forked | Parcel) -> None:
+        try:
+            self._start(source)
+        except Stopped:
+            raise
+        except BaseException as error:
+            stage = "worker_init_fn" if self._cells[PHASE] == Phase.WORKER_INIT else "start-up"
+            self._broken = self._capture(error, f"{self._place}, during {stage}")
+        else:
+            self._start_epoch()
+        while not self._cells[STOP]:
+            self._cells[PHASE] = Phase.IDLE
+            work = self._inbox.next_work()
+            if isinstance(work, Load):
+                self._cells[TASK] = work.task
+                result = self._answer(work)
+                self._cells[PHASE] = Phase.IDLE
+                self._channel.send(result)
+            elif self._broken is None:
+                self._start_epoch()
+
+    def _start(self, source: Forked | Parcel) -> None:
+        identity = self._identity
+        if isinstance(source, Forked):
+            job = source.job
+            for repair in source.repairs:
+                repair.run()
+        else:
+            job = source.open()
+            gc.freeze()
+        native_pools.cap()
+        torch_private.redirect_shared_storage(self._allocate_for_collate)
+        random_state.seed_worker(identity.base_seed, identity.id)
+        seed = identity.base_seed + identity.id
+        torch_private.set_worker_info(identity.id, identity.workers, seed, job.dataset)
+        for node in graph.walk(roots(job)):
+            if type(node.value) is Copies:
+                node.value.get()
+        self._cells[PHASE] = Phase.WORKER_INIT
+        if job.worker_init_fn is not None:
+            job.worker_init_fn(identity.id)
+        self._cells[PHASE] = Phase.STARTING
+        self._witness = Witness(job, identity.heritage.late_generators)
+        self._recorder = random_state.Recorder(self._witness.generators)
+        self._recorder.restore(identity.heritage.random_states)
+        kind = StreamFetcher if job.is_stream else MapFetcher
+        self._fetcher: Fetcher = kind(job, self._cells, self._place, self._allocate)
+
+    def _start_epoch(self) -> None:
+        self._stream_failure = None
+        try:
+            self._fetcher.start_epoch()
+        except Stopped:
+            raise
+        except BaseException as error:
+            self._stream_failure = self._capture(error, self._place)
+
+    def _capture(self, error: BaseException, place: str) -> Failure:
+        if isinstance(error, StopIteration | SystemExit):
+            cause, error = error, RuntimeError(f"{type(error).__name__} was raised {place}.")
+            error.__cause__ = cause
+        return Failure.capture(error, place)
+
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        """Memory for a field of the batch."""
+        if self._arena is None or size < LEND_FROM:
+            return torch.UntypedStorage(size)
+        return torch.from_numpy(self._arena.allocate(size)).untyped_storage()
+
+    def _allocate_for_collate(self, size: int) -> torch.UntypedStorage:
+        """What a dataset collates for itself, and may well keep, stays private."""
+        in_collate = self._cells[PHASE] == Phase.COLLATE
+        return self._allocate(size) if in_collate else torch.UntypedStorage(size)
+
+    def _answer(self, load: Load) -> Result:
+        failure, self._stream_failure = self._broken or self._stream_failure, None
+        if failure is not None:
+            return Result(load.task, failure, None, [], 0, {}, None)
+        fetcher = self._fetcher
+        arena = self._arena = Arena(self._inbox.slab_for)
+        outcome: packing.Packed | Failure | None
+        try:
+            outcome = self._pack(fetcher.fetch(packing.unpack(load.order)), arena)
+        except EndOfStream:
+            outcome = None
+        except Stopped:
+            raise
+        except BaseException as error:
+            outcome = self._capture(error, self._place)
+        evidence, dropped = self._witness.after_batch(fetcher.samples), fetcher.dropped
+        fetcher.forget()
+        self._arena = None
+        use = None
+        if (slab := arena.slab) is not None:
+            use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
+        drawn = getattr(fetcher, "drawn", 0)
+        return Result(load.task, outcome, use, dropped, drawn, self._recorder.changes(), evidence)
+
+    def _pack(self, batch: Any, arena: Arena) -> packing.Packed:
+        self._cells[PHASE] = Phase.PACKING
+        try:
+            return packing.pack(batch, arena)
+        except MemoryError:
+            raise
+        except Exception as error:
+            field = self._fetcher.refused_field(packing.pack) or (
+                f"In the batch of {name_samples(self._fetcher.keys)}, "
+                f"{diagnosis.innermost_refused(batch, 'batch', packing.pack)}"
+            )
+            add_note(error, f"{field}, which cannot leave its worker. Return plain data instead.")
+            raise
