@@ -140,10 +140,14 @@ def train_until_killed(journal, work):
         block_forever()
 
 
-@pytest.mark.usefixtures("route")
-@pytest.mark.parametrize("work", [block_forever, ignore_requests_to_stop])
+# On the portable route a thread ends the worker, which it cannot do while the GIL is held.
+@pytest.mark.parametrize(
+    ("route", "work"),
+    [("native", block_forever), ("native", ignore_requests_to_stop), ("portable", block_forever)],
+    indirect=["route"],
+)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_busy_workers_follow_a_killed_parent(number, work, journal):
+def test_busy_workers_follow_a_killed_parent(route, number, work, journal):
     with training_process(train_until_killed, journal, work) as (pid, _):
         journal.wait_for(2)
         psutil.Process(pid).send_signal(number)

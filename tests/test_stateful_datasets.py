@@ -229,8 +229,10 @@ def test_per_worker_builds_once_in_each_worker(persistent, builds, journal):
     dataset = PerWorker(Built, journal, offset=100)
     loader = DataLoader(dataset, 4, num_workers=2, persistent_workers=persistent)
     assert len(loader) == 4
+    (surveyor,) = journal.entries()
+    assert surveyor != os.getpid()
     assert values(loader) == values(loader) == list(range(100, 116))
-    in_workers = [pid for pid in journal.entries() if pid != os.getpid()]
+    in_workers = [pid for pid in journal.entries() if pid != surveyor]
     assert len(in_workers) == len(set(in_workers)) == builds
 
 

@@ -4,5 +4,6 @@ from stoker.errors import StokerWarning
 from stoker.loader import DataLoader
 from stoker.per_worker import PerWorker
 from stoker.sample_rng import rng
+from stoker.shared_list import SharedList
 
-__all__ = ["DataLoader", "PerWorker", "StokerWarning", "rng"]
+__all__ = ["DataLoader", "PerWorker", "SharedList", "StokerWarning", "rng"]

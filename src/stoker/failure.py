@@ -141,7 +141,7 @@ def _instantiate(kind: type[BaseException], message: str, args: bytes | None) ->
             return kind(*pickle.loads(args or b""))
     for base in kind.__mro__:
         with contextlib.suppress(Exception):
-            error: BaseException = base.__new__(kind)
+            error: BaseException = vars(base)["__new__"](kind)
             object.__setattr__(error, "args", (message,))
             return error
     return RuntimeError(message)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch.utils.data
-from torch.utils.data import Dataset, IterDataPipe, MapDataPipe
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe
 
 from stoker import options
-from stoker.fetching.job import ErrorPolicy, Job
-from stoker.iteration import pinning
+from stoker.fetching.job import ErrorPolicy, Job, Threads
+from stoker.iteration import staging
 from stoker.iteration.iterator import Iterator
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.stats import Stats
+from stoker.system import cores
 from stoker.workers.supervisor import Limits
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -25,6 +26,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """torch's DataLoader: the same arguments and the same batches, sooner, with no silent hang.
 
     Args:
+        num_workers: Also "auto": start from the cores available, and grow or shrink as needed.
+        schedule: "batch" assigns and seeds as torch does. "sample" splits batches between workers
+            and seeds each sample by itself, so results are the same for any number of workers.
+            None: "sample" for a map-style dataset with num_workers="auto", otherwise "batch".
+        threads: Samples loaded at once in each worker, or "auto". The dataset must be thread-safe,
+            and only `stoker.rng()` stays reproducible.
+        device: Deliver batches there, the copy overlapped with the step before.
+        batch_transform: Called on each batch in the training process, after that copy.
         on_error: What becomes of a sample that raises, crashes or times out: "raise", "skip", or
             "replace" it with another.
         max_errors: Samples that may be skipped or replaced in an epoch before it raises.
@@ -41,7 +50,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -54,12 +63,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        schedule: Literal["batch", "sample"] | None = None,
+        threads: Threads = 1,
+        device: torch.device | str | int | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         on_error: ErrorPolicy = "raise",
         max_errors: int = 100,
         max_restarts: int = 3,
         stall_warning: float = 30.0,
         memory_limit: int | None = None,
     ) -> None:
+        self.schedule = schedule
+        self.threads = threads
+        self.device = device
+        self.batch_transform = batch_transform
         self.on_error = on_error
         self.max_errors = max_errors
         self.max_restarts = max_restarts
@@ -72,7 +89,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            options.resolve("num_workers", num_workers),
             collate_fn,
             pin_memory,
             drop_last,
@@ -85,12 +102,30 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
         )
         self.in_order = in_order  # set here, as torch 2.4 and 2.5 lack the argument
+        self._check_dataset_kind()
+
+    def _check_dataset_kind(self) -> None:
+        if isinstance(self.dataset, IterDataPipe | MapDataPipe):
+            ignored = self.device, self.batch_transform, self.memory_limit
+            if any(ignored) or (self.on_error, self.threads) != ("raise", 1) or self.schedule:
+                raise ValueError(
+                    "A DataPipe is loaded by torch's own iterator, which knows none of schedule, "
+                    "threads, device, batch_transform, on_error and memory_limit."
+                )
+        if isinstance(self.dataset, IterableDataset):
+            for name, allowed in (("schedule", (None, "batch")), ("threads", (1, "auto"))):
+                if (value := getattr(self, name)) not in allowed:
+                    raise ValueError(
+                        f"{name}={value!r} needs a map-style dataset: an iterable one gives its "
+                        f"samples only one after another. Leave {name} out, or add __getitem__ "
+                        "and __len__ to a plain Dataset."
+                    )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        options.check(name, value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, options.resolve(name, value))
 
     def _get_iterator(self) -> Any:
+        self._check_dataset_kind()
         if isinstance(self.dataset, IterDataPipe | MapDataPipe):
             return super()._get_iterator()  # which seeds and shards their graphs
         if self.num_workers == 0:
@@ -105,7 +140,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return iterator
 
     def _settings(self) -> Settings:
-        batched = self.batch_sampler is not None
+        batched, is_stream = (
+            self.batch_sampler is not None,
+            isinstance(self.dataset, IterableDataset),
+        )
+        auto_workers = isinstance(self.num_workers, options.AutoWorkers)
+        by_sample = self.schedule == "sample" or (auto_workers and not (self.schedule or is_stream))
+        threads = 1 if is_stream else self.threads
+        pin = staging.will_pin(self.pin_memory, self.pin_memory_device)
         job = Job(
             dataset=self.dataset,
             collate_fn=self.collate_fn,
@@ -114,17 +156,22 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             drop_last=self.drop_last,
             on_error=self.on_error,
             max_errors=self.max_errors,
+            by_sample=by_sample,
+            threads=threads,
+            cores=cores.available() / max(1, self.num_workers) if threads == "auto" else 1,
         )
         return Settings(
             job=job,
             sampler=self._index_sampler,
             generator=self.generator,
-            workers=self.num_workers,
+            workers=int(self.num_workers),
+            auto_workers=auto_workers and by_sample,
             prefetch=self.prefetch_factor or 0,
             persistent=self.persistent_workers and self.num_workers > 0,
             in_order=self.in_order,
             context=self.multiprocessing_context,
-            pin=pinning.will_pin(self.pin_memory, self.pin_memory_device),
+            stage=staging.stage_for(options.resolve("device", self.device), pin=pin),
+            batch_transform=self.batch_transform,
             memory_limit=None if self.memory_limit is None else int(self.memory_limit),
             limits=Limits(self.timeout, self.stall_warning, self.max_restarts),
         )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from stoker import torch_private
 from stoker.errors import show
 from stoker.fetching.copies import Copies
 from stoker.loader import DataLoader
@@ -17,26 +18,35 @@ from stoker.loader import DataLoader
 class _Shape(NamedTuple):
     is_stream: bool
     length: int | None
+    reads_batches: bool
 
     @classmethod
     def of(cls, dataset: Any) -> _Shape:
         is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
         if is_stream and not hasattr(dataset, "__iter__"):
             raise TypeError(f"PerWorker's factory must return a dataset, but gave {show(dataset)}")
-        return cls(is_stream, len(dataset) if hasattr(dataset, "__len__") else None)
+        length = len(dataset) if hasattr(dataset, "__len__") else None
+        return cls(is_stream, length, bool(getattr(dataset, "__getitems__", None)))
 
 
 class _Survey(Dataset[Any]):
     """Builds a throwaway copy. In the training process it would leave threads and handles."""
 
     def __init__(self, copies: Copies) -> None:
-        self._get_copy = functools.partial(Copies.get, copies)
+        self._copies = copies
 
     def __len__(self) -> int:
         return 1
 
     def __getitem__(self, index: int) -> _Shape:
-        return _Shape.of(self._get_copy())
+        # The length wanted is the whole dataset's, so the factory is not told of any worker,
+        # unless it cannot do without one.
+        torch_private.clear_worker_info()
+        try:
+            return _Shape.of(self._copies.get())
+        except (AttributeError, AssertionError):
+            torch_private.set_worker_info(0, 1, 0, self)
+            return _Shape.of(self._copies.get())
 
 
 def _survey(copies: Copies) -> _Shape:
@@ -50,7 +60,7 @@ class PerWorker(Dataset[Any]):
     """`factory(*args, **kwargs)`, built once in each worker, and in each thread that loads.
 
     It is map-style or iterable as the factory's result is. To learn that, or a length, one more
-    copy is built in a short-lived process, where get_worker_info() shows worker 0 of 1.
+    copy is built in a short-lived process.
     """
 
     _copies: Copies
@@ -77,19 +87,22 @@ class PerWorker(Dataset[Any]):
         return _make, (type(self), self._copies, self._shape)
 
     def __len__(self) -> int:
-        if self._shape is None and self._copies.may_have("__len__"):
-            self._shape = _survey(self._copies)
-        if self._shape is None or self._shape.length is None:
+        length = self._get_shape().length if self._copies.may_have("__len__") else None
+        if length is None:
             raise TypeError("The dataset that PerWorker builds has no len()")
-        return self._shape.length
+        return length
+
+    def _get_shape(self) -> _Shape:
+        self._shape = self._shape or _survey(self._copies)
+        return self._shape
 
     def __getitem__(self, key: Any) -> Any:
         return self._copies.get()[key]
 
     def __getattr__(self, name: str) -> Any:
         """The copy's attributes, as worker_init_fn expects of get_worker_info().dataset."""
-        if name == "__getitems__" and self._copies.may_have(name):
-            if self._copies.get().__getitems__:
+        if name == "__getitems__":
+            if self._copies.may_have(name) and self._get_shape().reads_batches:
                 return lambda keys: self._copies.get().__getitems__(keys)
         elif not name.startswith("__") and get_worker_info() is not None:
             return getattr(self._copies.get(), name)
@@ -99,7 +112,7 @@ class PerWorker(Dataset[Any]):
         if name in ("_copies", "_shape", "__orig_class__"):
             super().__setattr__(name, value)
         elif get_worker_info() is not None:
-            setattr(self._copies.get(), name, value)
+            self._copies.assign(name, value)
         else:
             raise AttributeError(
                 f"Setting {name!r} here would not reach PerWorker's copies. "
@@ -109,7 +122,8 @@ class PerWorker(Dataset[Any]):
 
 class _PerWorkerStream(PerWorker, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._copies.get())
+        stream: Iterator[Any] = iter(self._copies.get())
+        return stream
 
 
 def _make(kind: type[PerWorker], copies: Copies, shape: _Shape | None) -> PerWorker:

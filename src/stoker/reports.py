@@ -13,6 +13,7 @@ from stoker.fetching.progress import Activity, Phase
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MOST_FRAMES = 12
+AWAITING = "Task"  # heads the frames of a suspended coroutine in a dump
 
 _STAGES = {
     Phase.LAUNCHING: "during start-up, while Python imports torch",
@@ -72,6 +73,10 @@ class Frame(NamedTuple):
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
+    def __str__(self) -> str:
+        place = f'  File "{self.file}", line {self.line}, in {self.function}'
+        return f"{place}\n    {self.source}".rstrip()
+
 
 def whereabouts(activity: Activity, order: Order | None, *, is_stream: bool) -> str:
     if activity.phase in _STAGES or order is None:
@@ -84,9 +89,17 @@ def whereabouts(activity: Activity, order: Order | None, *, is_stream: bool) -> 
     return f"{_BATCH_STAGES[activity.phase]} {batch if is_stream else name_samples(order.keys)}"
 
 
-def loading_stack(dump: str) -> list[Frame]:
-    """From faulthandler's dump, outermost first: the thread that loads, which it lists last."""
-    threads = [block for block in re.split(r"(?m)^(?=\S)", dump) if _FRAME.search(block)]
+def crashed_thread(dump: str) -> int:
+    found = re.search(r"Current thread 0x([0-9a-f]+)", dump)
+    return int(found[1], 16) if found else 0
+
+
+def loading_stack(dump: str, thread: int) -> list[Frame]:
+    """From faulthandler's dump, outermost first. The main thread is the one that it lists last."""
+    blocks = [block for block in re.split(r"(?m)^(?=\S)", dump) if _FRAME.search(block)]
+    awaiting = [block for block in blocks if block.startswith(AWAITING)]
+    named = [block for block in blocks if re.search(rf"hread 0x0*{thread:x}\b", block)]
+    threads = awaiting or named or blocks
     frames = [
         Frame(_unescape(file), int(line), function)
         for file, line, function in _FRAME.findall(threads[-1] if threads else "")
@@ -106,10 +119,7 @@ def show_stack(stack: Sequence[Frame]) -> str:
     frames = stack[last_own + 1 :] or stack[-1:]
     if len(frames) > 2 * _MOST_FRAMES:
         frames = [*frames[:_MOST_FRAMES], *frames[-_MOST_FRAMES:]]
-    lines = [
-        f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.source}'.rstrip()
-        for frame in frames
-    ]
+    lines = list(map(str, frames))
     return "\n".join(["Its stack (most recent call last):", *lines]) if lines else ""
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch's that stoker leans on, apart from the DataLoader hooks it overrides."""
+"""Every private name of torch's that stoker uses, besides the DataLoader hooks it overrides."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.utils.data._utils import worker as _worker
 CollateRules = dict[Any, Callable[..., Any]]
 
 stack_tensors: Callable[..., Any] = _collate.collate_tensor_fn
-profiler_is_on: Callable[[], bool] = torch.autograd._profiler_enabled
+profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def collate_rules() -> CollateRules:
@@ -46,7 +46,7 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     # The storage's two users are the tensor and the Python object just made.
     return (
-        tensor._use_count() == 1
+        tensor._use_count() == 1  # type: ignore[attr-defined]
         and torch._C._storage_Use_Count(storage._cdata) == 2
         and storage.resizable()
     )
@@ -62,7 +62,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     """Serve the CPU memory that default_collate, and copies of it, ask of /dev/shm in a worker."""
-    original = torch.TypedStorage._new_shared
+    original: Callable[..., Any] = torch.TypedStorage._new_shared
 
     def new_shared(self: torch.TypedStorage, size: int, *, device: Any = None) -> Any:
         if torch.device(device or "cpu").type != "cpu":
@@ -74,3 +74,13 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
 
 def edit_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def clear_worker_info() -> None:
+    _worker._worker_info = None
+
+
+def collate_rules_are_torchs() -> bool:
+    return all(
+        getattr(rule, "__module__", "") == _collate.__name__ for rule in collate_rules().values()
+    )

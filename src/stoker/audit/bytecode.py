@@ -18,7 +18,7 @@ Chain = tuple[str, ...]
 ITEM = "[]"
 STORE = "<store>"  # assigned to
 ADVANCE = "<advance>"  # assigned a value that is computed from itself
-ARGUMENT = "<argument>"  # used as a subscript, or handed to a call
+ARGUMENT = "<argument>"  # used as a subscript, handed to a call, or returned
 NEXT = "<next>"
 LOOP = "<loop>"
 
@@ -196,9 +196,11 @@ class _Reader:
             stack += [None] * effect
         else:
             taken = [self._pop() for _ in range(-effect)]
+            if name == "RETURN_VALUE":
+                self._extend(taken[0], ARGUMENT)
             if not name.startswith(("POP_", "STORE_", "RETURN", "JUMP", "END_", "DELETE_")):
                 taken.append(self._pop())
                 stack.append(None)
-                if name.startswith(("BUILD_SLICE", "FORMAT_")):
+                if name.startswith(("BUILD_", "FORMAT_")):
                     for chain in taken:
                         self._extend(chain, ARGUMENT)

@@ -17,10 +17,12 @@ import numpy as np
 import torch
 
 from stoker.audit import graph
+from stoker.audit.provisions import own_generators
 from stoker.audit.rules import cursors
 from stoker.audit.scene import Scene
-from stoker.fetching import random_state, rows
+from stoker.fetching import random_state
 from stoker.fetching.job import Job
+from stoker.transport.packing import is_plain
 
 _MOST_DIGESTS = 256
 _VALUES_HASHED = 1024
@@ -42,9 +44,11 @@ class Witness:
 
     def __init__(self, job: Job, inherited: Mapping[str, bytes]) -> None:
         self._job = job
-        scene = Scene(job, workers=1)
+        scene = Scene(job, loads_here=True)
         _put_back(scene.nodes, inherited)
-        self.generators = _own_generators(Scene(job, 1).nodes if inherited else scene.nodes)
+        # Seeded for each sample, generators have nothing to show, and nothing to hand on.
+        nodes = Scene(job, loads_here=True).nodes if inherited else scene.nodes
+        self.generators = {} if job.by_sample else own_generators(nodes)
         self._undrawn = {name: copy.deepcopy(found) for name, found in self.generators.items()}
         self._may_repeat = job.is_stream or any(reader.ignores_key for reader in scene.readers)
         self._digests_wanted = _MOST_DIGESTS if self._may_repeat else 0
@@ -55,9 +59,9 @@ class Witness:
 
     def after_batch(self, samples: Any) -> Evidence | None:
         evidence, self._first = self._first, None
-        if evidence is not None:
+        if evidence is not None and not self._job.by_sample:
             self._adopt_late_generators(evidence)
-        elif not self._digests_wanted and not self._undrawn:
+        if evidence is None and not self._digests_wanted and not self._undrawn:
             return None
         evidence = evidence or Evidence()
         if isinstance(samples, list | tuple):
@@ -71,19 +75,11 @@ class Witness:
         return evidence
 
     def _adopt_late_generators(self, evidence: Evidence) -> None:
-        for name, generator in _own_generators(Scene(self._job, 1).nodes).items():
+        for name, generator in own_generators(Scene(self._job, loads_here=True).nodes).items():
             if name not in self.generators:
                 evidence.late_generators[name] = pickle.dumps(generator)
                 evidence.streams[name] = {_state_mark(generator)}
             self.generators[name] = generator
-
-
-def _own_generators(nodes: Sequence[graph.Node]) -> dict[str, Any]:
-    return {
-        node.path: node.value
-        for node in nodes
-        if random_state.is_generator(node.value) and not random_state.is_global(node.value)
-    }
 
 
 def _put_back(nodes: Sequence[graph.Node], generators: Mapping[str, bytes]) -> None:
@@ -120,7 +116,7 @@ def _raw_draws(generator: Any, count: int) -> np.ndarray[Any, Any]:
 
 def digest(value: Any, running: int = 0, depth: int = 4) -> int:
     """Equal for equal samples in any process. Large arrays are sampled."""
-    if isinstance(value, torch.Tensor) and rows.is_plain(value):
+    if is_plain(value):
         flat = value.reshape(-1)
         value = flat[:: max(1, len(flat) // _VALUES_HASHED)].clone().view(torch.uint8).numpy()
         return zlib.crc32(value, running)

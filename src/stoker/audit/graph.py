@@ -113,12 +113,12 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def walk(roots: dict[str, Any]) -> list[Node]:
+def walk(roots: dict[str, Any], *, with_copies: bool = False) -> list[Node]:
     """Every object reached, nearest first, once each. Strings and numbers are left out."""
     nodes = [Node(value, None, name) for name, value in roots.items() if value is not None]
     seen = {id(node.value) for node in nodes}
     for node in nodes:  # grows as it is read
-        for step, child in _children(node.value):
+        for step, child in _children(node.value, with_copies):
             if type(child) not in ATOMS and id(child) not in seen:
                 if len(nodes) == MOST_NODES:
                     return nodes
@@ -127,7 +127,7 @@ def walk(roots: dict[str, Any]) -> list[Node]:
     return nodes
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: Any, with_copies: bool) -> Iterator[tuple[str, Any]]:
     if is_a(value, _OPAQUE):
         return
     if is_a(value, type):
@@ -144,7 +144,9 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif is_a(value, functools.partial):
         yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif is_a(value, Copies):
-        yield from ((f".{name}", part) for name, part in value.in_reach().items())
+        # A copy made in the training process is nothing that workers inherit.
+        yield ".copy", value.existing() if with_copies else None
+        yield ".arguments", value.arguments
     elif is_a(value, types.GeneratorType):
         yield from value.gi_frame.f_locals.items() if value.gi_frame else ()
     else:

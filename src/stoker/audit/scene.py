@@ -58,10 +58,10 @@ def roots(job: Job) -> dict[str, Any]:
 
 
 class Scene:
-    def __init__(self, job: Job, workers: int) -> None:
+    def __init__(self, job: Job, workers: int = 1, *, loads_here: bool = False) -> None:
         self.job = job
         self.workers = workers
-        self.nodes = graph.walk(roots(job))
+        self.nodes = graph.walk(roots(job), with_copies=loads_here)
 
     def of_type(self, kinds: type | tuple[type, ...]) -> Iterator[Node]:
         return (node for node in self.nodes if graph.is_a(node.value, kinds))

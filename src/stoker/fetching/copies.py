@@ -7,8 +7,6 @@ import os
 import threading
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from stoker.fetching import random_state
 from stoker.system.forks import ProcessLock
 
@@ -19,6 +17,8 @@ class Copies:
     def __init__(self, factory: functools.partial[Any]) -> None:
         self._factory = factory
         self._random_states = random_state.get_global_states()
+        self._draws = True  # until a build shows otherwise
+        self._assigned: dict[str, Any] = {}
         # Those of other processes are never dropped: finalising an inherited handle can hang.
         self._built: dict[tuple[int, int], Any] = {}
 
@@ -38,17 +38,29 @@ class Copies:
             found = self._built[os.getpid(), threading.get_ident()] = self._build()
         return found
 
+    def assign(self, name: str, value: Any) -> None:
+        """Set an attribute on this thread's copy, and on those that other threads build later."""
+        setattr(self.get(), name, value)
+        self._assigned[name] = value
+
     def _build(self) -> Any:
-        """Every copy sees the same random draws, or each would shuffle its index differently."""
+        copy = self._build_with_common_draws() if self._draws else self._factory()
+        for name, value in self._assigned.items():
+            setattr(copy, name, value)
+        return copy
+
+    def _build_with_common_draws(self) -> Any:
+        """Or each copy would shuffle its index differently. Threads must take turns for this."""
         with _building.get():
             current = random_state.get_global_states()
             random_state.set_global_states(self._random_states)
             try:
-                return self._factory()
+                copy = self._factory()
+                self._draws = random_state.get_global_states() != self._random_states
+                return copy
             finally:
                 random_state.set_global_states(current)
 
-    def in_reach(self) -> dict[str, Any]:
-        """For the audit. A copy made in the training process is nothing that workers inherit."""
-        copy = self.existing() if get_worker_info() is not None else None
-        return {"copy": copy, "args": self._factory.args, "kwargs": self._factory.keywords}
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self._factory.args, *self._factory.keywords.values()]

@@ -3,61 +3,110 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 
+from stoker import sample_rng
 from stoker.errors import add_note, name_samples, show
-from stoker.failure import Failure
 from stoker.fetching import diagnosis
 from stoker.fetching.job import Dropped, Job, Order
+from stoker.fetching.parts import OpenBatch
 from stoker.fetching.progress import PHASE, Phase
 from stoker.fetching.rows import Allocate, Rows
+from stoker.fetching.seeding import SampleRng, Seeder
+from stoker.scheduling import seeds
 
 # An exit is no way for a sample to end: it would pass for the end of the epoch, or of the program.
 SAMPLE_ERRORS = (Exception, SystemExit)
 
 
+class Absorber(Protocol):
+    def absorb(self, samples: list[Any], index: int, row: int) -> bool:
+        """Move large fields of samples[index] into the batch. False: no later sample need try."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the process that fetches provides."""
+
+    cells: memoryview
+    place: str  # for errors: "in ..."
+    worker: int | None = None
+    allocate: Allocate | None = None
+    open_batch: OpenBatch | None = None
+    seeder: Seeder | None = None
+    prepare_thread: Callable[[], object] = object
+
+    @property
+    def in_worker(self) -> bool:
+        return self.worker is not None
+
+
 class Fetcher:
     """Makes batches one at a time. The public attributes describe the latest, until `forget`."""
 
-    def __init__(self, job: Job, cells: memoryview, place: str, allocate: Allocate | None) -> None:
+    def __init__(self, job: Job, setting: Setting) -> None:
         self._job = job
-        self._cells = cells
-        self._place = place
-        self._allocate = allocate
-        self._rows: Rows | None = None
+        self._setting = setting
+        self._cells = setting.cells
+        self._rows: Absorber | None = None
         self.samples: Any = []
         self.keys: Sequence[Any] = ()
         self.dropped: list[Dropped] = []
 
     def start_epoch(self) -> None:
-        pass
+        raise NotImplementedError
 
     def fetch(self, order: Order) -> Any:
+        token = sample_rng.source.set(SampleRng(functools.partial(self._identify, order)))
+        try:
+            return self._fetch(order)
+        finally:
+            sample_rng.source.reset(token)
+
+    def _fetch(self, order: Order) -> Any:
+        raise NotImplementedError
+
+    def _identify(self, order: Order) -> tuple[int, ...]:
+        """The seed of stoker.rng() for what is being loaded now."""
         raise NotImplementedError
 
     def forget(self) -> None:
         self.samples, self.keys, self.dropped, self._rows = [], (), [], None
 
-    def _make_rows(self, capacity: int) -> Rows | None:
-        job = self._job
-        if self._allocate is not None and job.batched and job.collate_fn is default_collate:
-            self._rows = Rows(capacity, self._allocate)
+    def close(self) -> None:
+        """End any threads."""
+
+    def suspended_frames(self, position: int) -> list[Any]:
+        return []
+
+    def _make_rows(self, capacity: int, otherwise: Allocate | None = None) -> Absorber | None:
+        allocate = self._setting.allocate or otherwise
+        if allocate is not None and self._job.collates_by_default:
+            self._rows = Rows(capacity, allocate, promotes=self._job.by_sample)
         return self._rows
 
-    def _collate(self) -> Any:
+    def _seed_all(self, order: Order, slot: int) -> None:
+        if self._setting.seeder is not None:
+            self._setting.seeder.seed_all(seeds.slot_seed(order.seed, slot))
+
+    def _collate(self, order: Order) -> Any:
         self._cells[PHASE] = Phase.COLLATE
         job = self._job
         try:
-            if self._rows is not None:
+            if isinstance(self._rows, Rows):
                 return self._rows.collate(self.samples)
+            if job.collate_fn not in (default_collate, default_convert):
+                self._seed_all(order, seeds.collate_slot(order.place))
             return job.collate_fn(self.samples if job.batched else self.samples[0])
         except SAMPLE_ERRORS as error:
-            raise self._blame(error, "collate_fn", self._explain_collate())  # noqa: B904
+            raise blame(error, "collate_fn", self._explain_collate())  # noqa: B904
 
     def _explain_collate(self) -> str:
         found = self.diagnose(diagnosis.odd_one_out)
@@ -76,30 +125,25 @@ class Fetcher:
                 return method(self.samples, self.keys)
         return None
 
-    def _blame(self, error: BaseException, culprit: str, note: str) -> BaseException:
-        """The exception to raise for `error`, which says where it happened."""
-        if isinstance(error, StopIteration | SystemExit):
-            if _raised_by_signal_handler(error):
-                raise error
-            cause, name = error, type(error).__name__
-            hint = "a next() on an empty iterator" if name == "StopIteration" else "sys.exit()"
-            error = RuntimeError(
-                f"{culprit} raised {name}, which would pass for a normal end. "
-                f"Look for {hint}. {note}"
-            )
-            error.__cause__ = cause
-        else:
-            add_note(error, note)
-        return error
 
-    def _drop(self, key: Any, error: BaseException) -> None:
-        """Apply on_error to a sample that raised."""
-        error = self._blame(error, "The dataset", f"Raised while loading sample {show(key)}.")
-        if self._job.on_error == "raise":
-            raise error
-        self.dropped.append(Dropped(key, Failure.capture(error, self._place)))
-        if len(self.dropped) > self._job.max_errors:
-            raise error
+def blame(error: BaseException, culprit: str, note: str) -> BaseException:
+    """The exception to raise for `error`, which says where it happened."""
+    if not isinstance(error, StopIteration | SystemExit):
+        add_note(error, note)
+        return error
+    if _raised_by_signal_handler(error):
+        raise error
+    name = type(error).__name__
+    hint = "sys.exit()" if isinstance(error, SystemExit) else "a next() on an empty iterator"
+    replacement = RuntimeError(
+        f"{culprit} raised {name}, which would pass for a normal end. Look for {hint}. {note}"
+    )
+    replacement.__cause__ = error
+    return replacement
+
+
+def blame_sample(error: BaseException, key: Any) -> BaseException:
+    return blame(error, "The dataset", f"Raised while loading sample {show(key)}.")
 
 
 def _raised_by_signal_handler(error: BaseException) -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from stoker.failure import Failure
+from stoker.transport.packing import Packed
 
 ErrorPolicy = Literal["raise", "skip", "replace"]
+Threads = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -23,35 +25,40 @@ class Job:
     drop_last: bool
     on_error: ErrorPolicy
     max_errors: int
+    by_sample: bool = False  # schedule="sample"
+    threads: Threads = 1
+    cores: float = 1.0  # what one fetcher may count on
 
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
-
-class Spares(NamedTuple):
-    """Keys that may stand in for bad samples: the n-th is the same wherever it is drawn."""
-
-    keys: Sequence[Any]
-    seed: int
-
-    def draw(self, number: int) -> Any:
-        return self.keys[random.Random(f"{self.seed}/{number}").randrange(len(self.keys))]
+    @property
+    def collates_by_default(self) -> bool:
+        return self.batched and self.collate_fn is default_collate
 
 
-@dataclass
-class Order:
-    """One batch to load. A position counts through the keys, and then on through the spares."""
+class Order(NamedTuple):
+    """One batch to load, or a part of one.
+
+    A position counts through the keys. Each further round of that length stands for another
+    attempt to fill the same places, with spare keys.
+    """
 
     keys: Sequence[Any]  # without batching, the one key
-    spares: Spares | None = None
-    condemned: Mapping[int, Failure] = field(default_factory=dict)  # positions that kill a worker
-    one_by_one: bool = False  # look for the key that makes __getitems__ kill a worker
+    place: int  # of its first sample in the epoch
+    seed: int  # the epoch's, with the rank in it
+    spares: Sequence[Any] = ()  # keys that may stand in for bad samples
+    condemned: Mapping[int, Failure] | None = None  # positions that kill a worker
+    one_by_one: bool = False  # look for the sample that kills a worker
+    part: range | None = None  # load these positions, and leave the collating to another
+    gathered: Sequence[Packed] = ()  # parts to collate
 
     def key_at(self, position: int) -> Any:
-        if position < len(self.keys) or self.spares is None:
+        if position < len(self.keys):
             return self.keys[position]
-        return self.spares.draw(position - len(self.keys))
+        draw = random.Random(f"{self.seed}/{self.place}/{position}")
+        return self.spares[draw.randrange(len(self.spares))]
 
 
 class Dropped(NamedTuple):

@@ -2,43 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import inspect
+import types
 from typing import Any
 
+import torch
+
+from stoker import native_pools
 from stoker.errors import name_samples
 from stoker.fetching import tensor_dataset
-from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher
-from stoker.fetching.job import Dropped, Order
+from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher, Setting, blame, blame_sample
+from stoker.fetching.filling import Filling, IsAsync, Read
+from stoker.fetching.job import Job, Order
+from stoker.fetching.lanes import Lanes, TaskLanes, ThreadLanes
+from stoker.fetching.parts import Part, PartWriter
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
+from stoker.fetching.seeding import identify_sample
+from stoker.scheduling import seeds
+from stoker.transport import packing
 
-Read = Callable[[Any], Any]
 
-
-def reads_whole_batches(dataset: Any) -> bool:
+def reads_whole_batches(job: Job) -> bool:
     """Whether there is a real __getitems__. Subset's only loops, unless what it wraps has one."""
+    dataset = job.dataset
     while tensor_dataset.is_plain_subset(dataset):
         dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
+    return job.batched and bool(getattr(dataset, "__getitems__", None))
 
 
 class MapFetcher(Fetcher):
+    def __init__(self, job: Job, setting: Setting) -> None:
+        super().__init__(job, setting)
+        self._lanes: Lanes | None = None
+        if job.threads != 1:
+            self._lanes = ThreadLanes(self._cells, job.threads, job.cores, setting.prepare_thread)
+
     def start_epoch(self) -> None:
         self._by_tensor = tensor_dataset.applies_to(self._job)
-        self._by_batch = self._job.batched and reads_whole_batches(self._job.dataset)
+        self._by_batch = reads_whole_batches(self._job)
+
+    def close(self) -> None:
+        if self._lanes is not None:
+            self._lanes.close()
+
+    def suspended_frames(self, position: int) -> list[Any]:
+        lanes = self._lanes
+        return lanes.suspended_frames(position) if isinstance(lanes, TaskLanes) else []
 
     def fetch(self, order: Order) -> Any:
         self.keys = order.keys
         if self._by_tensor and not order.condemned:
             self._cells[PHASE] = Phase.GETITEMS
-            batch = tensor_dataset.read_batch(self._job.dataset, order.keys, self._allocate)
+            batch = tensor_dataset.read_batch(self._job.dataset, order.keys, self._setting.allocate)
             if batch is not None:
                 return batch
-        if self._by_batch:
-            self._load_together(order)
-        else:
-            self._make_rows(len(order.keys))
-            self._load_each(order, self._sample_reader())
-        return self._collate()
+        return super().fetch(order)
+
+    def _fetch(self, order: Order) -> Any:
+        if order.gathered:
+            parts: list[Part] = [packing.unpack(packed) for packed in order.gathered]
+            self.keys = [key for part in parts for key in part.keys]
+            self.samples = [sample for part in parts for sample in part.samples]
+            return self._collate(order)
+        with self._native_cap():
+            if self._by_batch:
+                self._load_together(order)
+            else:
+                self._load_each(order)
+        if order.part is None:
+            return self._collate(order)
+        writer = self._rows if isinstance(self._rows, PartWriter) else None
+        return Part(self.keys, self.samples, None if writer is None else writer.columns)
+
+    def _native_cap(self) -> contextlib.AbstractContextManager[None]:
+        job = self._job
+        if self._setting.in_worker or not (job.by_sample or job.threads != 1):
+            return contextlib.nullcontext()
+        return native_pools.single_threaded(opencv=job.threads != 1)
 
     def _sample_reader(self) -> Read:
         dataset = self._job.dataset
@@ -50,63 +91,93 @@ class MapFetcher(Fetcher):
 
     def _load_together(self, order: Order) -> None:
         read_all = self._job.dataset.__getitems__
-        if not (order.one_by_one or order.condemned):
+
+        def load() -> None:
+            self._seed_all(order, seeds.sample_slot(order.place))
             self._cells[PHASE] = Phase.GETITEMS
+            self.samples = read_all(self.keys)
+
+        if not (order.one_by_one or order.condemned):
             try:
-                self.samples = read_all(order.keys)
-                return
+                return load()
             except SAMPLE_ERRORS as error:
                 note = f"Raised by __getitems__ on {name_samples(order.keys)}."
-                blamed = self._blame(error, "The dataset", note)
+                blamed = blame(error, "The dataset", note)
                 if self._job.on_error == "raise":
                     raise blamed  # noqa: B904
         # Only reading alone shows which keys are bad. The good ones are then read together.
-        self._load_each(order, lambda key: read_all([key]))
-        self._cells[PHASE] = Phase.GETITEMS
-        self.samples = read_all(self.keys)
+        self._load_carefully(order, lambda key: read_all([key]), None)
+        load()
 
-    def _load_each(self, order: Order, read: Read) -> None:
-        if self._job.on_error != "raise":
-            self._load_tolerantly(order, read)
-            return
+    def _load_each(self, order: Order) -> None:
+        seeder, read = self._setting.seeder, self._sample_reader()
+        while True:
+            self.samples, self.dropped = [], []
+            self._choose_rows(order)
+            if seeder is not None:
+                seeder.begin_run()
+            try:
+                plain = self._job.on_error == "raise" and (seeder is None or seeder.is_idle)
+                if plain and self._lanes is None:
+                    self._load_plainly(order, read)
+                else:
+                    self._load_carefully(order, read, self._lanes)
+            except IsAsync:
+                self.close()
+                self._lanes = TaskLanes(self._cells, self._job.threads, self._job.cores)
+                continue
+            except Exception:
+                if seeder is None or not seeder.went_unseeded():
+                    raise
+            else:
+                if seeder is None or not seeder.went_unseeded():
+                    return
+
+    def _choose_rows(self, order: Order) -> None:
+        open_batch = self._setting.open_batch
+        if order.part is None:
+            # Under threads the copies into the batch run side by side, with workers or without.
+            self._make_rows(len(order.keys), torch.UntypedStorage if self._lanes else None)
+        elif open_batch is not None and self._job.collates_by_default:
+            self._rows = PartWriter(len(order.keys), order.part, open_batch)
+
+    def _load_plainly(self, order: Order, read: Read) -> None:
+        """The hot loop."""
         cells, samples, rows = self._cells, self.samples, self._rows
-        cells[POSITION], cells[PHASE] = 0, Phase.SAMPLE
-        for position, key in enumerate(order.keys):
+        first = 0 if order.part is None else order.part.start
+        keys = self.keys = order.keys[first : order.part.stop] if order.part else order.keys
+        append = samples.append
+        cells[POSITION], cells[PHASE] = first, Phase.SAMPLE
+        for position, key in enumerate(keys, first):
             cells[POSITION] = position
             if cells[STOP]:
                 raise Stopped
             try:
-                samples.append(read(key))
+                append(read(key))
             except SAMPLE_ERRORS as error:
-                self._drop(key, error)
-            if rows is not None and not rows.absorb(samples, position):
+                raise blame_sample(error, key)  # noqa: B904
+            if rows is not None and not rows.absorb(samples, -1, position):
                 rows = None
+        if types.CoroutineType in map(type, samples):
+            for sample in filter(inspect.iscoroutine, samples):
+                sample.close()
+            raise IsAsync
 
-    def _load_tolerantly(self, order: Order, read: Read) -> None:
-        self._loaded_keys: list[Any] = []
-        self.keys = self._loaded_keys
-        spare = len(order.keys)
-        for position in range(len(order.keys)):
-            loaded = self._attempt(order, position, read)
-            last_chance = position == len(order.keys) - 1 and not self.samples
-            while not loaded and (self._job.on_error == "replace" or last_chance):
-                loaded = self._attempt(order, spare, read)
-                spare += 1
-
-    def _attempt(self, order: Order, position: int, read: Read) -> bool:
-        cells, key = self._cells, order.key_at(position)
-        cells[POSITION], cells[PHASE] = position, Phase.SAMPLE
-        if cells[STOP]:
-            raise Stopped
-        if position in order.condemned:
-            self.dropped.append(Dropped(key, order.condemned[position]))
-            return False
+    def _load_carefully(self, order: Order, read: Read, lanes: Lanes | None) -> None:
+        """With seeds, an error policy, or several samples at once."""
+        first = 0 if order.part is None else order.part.start
+        filling = Filling(self._job, self._setting, order, read, self._rows)
+        self._cells[POSITION], self._cells[PHASE] = first, Phase.SAMPLE
+        if self._job.threads != 1:
+            self._seed_all(order, seeds.sample_slot(order.place + first))
         try:
-            self.samples.append(read(key))
-        except SAMPLE_ERRORS as error:
-            self._drop(key, error)
-            return False
-        self._loaded_keys.append(key)
-        if self._rows is not None:
-            self._rows.absorb(self.samples, len(self.samples) - 1)
-        return True
+            filling.run(lanes)
+        finally:
+            self.dropped = filling.dropped()
+        self.keys, self.samples = filling.loaded()
+
+    def _identify(self, order: Order) -> tuple[int, ...]:
+        phase = self._cells[PHASE]
+        if phase == Phase.COLLATE:
+            return seeds.collate_slot(order.place), 0, order.seed
+        return identify_sample(order, self._cells[POSITION] if phase == Phase.SAMPLE else 0)

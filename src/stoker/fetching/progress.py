@@ -5,8 +5,11 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-CELLS = 8
-PHASE, TASK, POSITION, STOP, SPARES_SIGTERM, HELPER_THREAD, ALARM = range(7)
+PHASE, TASK, POSITION, STOP, SPARES_SIGTERM, HELPER_THREAD, ALARM, LANES = range(8)
+# When samples load at once, each lane has two cells: its position plus one, and its thread.
+FIRST_LANE = 8
+MOST_LANES = 1024
+CELLS = FIRST_LANE + 2 * MOST_LANES
 
 
 class Phase(enum.IntEnum):
@@ -25,7 +28,8 @@ class Phase(enum.IntEnum):
 class Activity(NamedTuple):
     phase: Phase
     task: int
-    position: int
+    position: int  # of the samples in flight, the one that started first
+    thread: int = 0  # 0: the thread that fetches
 
 
 class Stopped(BaseException):
@@ -36,5 +40,13 @@ def private_cells() -> memoryview:
     return memoryview(bytearray(8 * CELLS)).cast("q")
 
 
+def in_flight(cells: memoryview) -> list[tuple[int, int]]:
+    """The position and thread of each sample that a lane is loading."""
+    lanes = cells[FIRST_LANE : FIRST_LANE + 2 * cells[LANES]].tolist()
+    pairs = zip(lanes[::2], lanes[1::2], strict=True)
+    return sorted((position - 1, thread) for position, thread in pairs if position)
+
+
 def activity(cells: memoryview) -> Activity:
-    return Activity(Phase(cells[PHASE]), cells[TASK], cells[POSITION])
+    position, thread = next(iter(in_flight(cells)), (cells[POSITION], 0))
+    return Activity(Phase(cells[PHASE]), cells[TASK], position, thread)

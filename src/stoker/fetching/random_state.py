@@ -78,13 +78,22 @@ def set_global_states(states: dict[str, Any]) -> None:
         set_state(generator, states[name])
 
 
+def mark(generator: Any) -> object:
+    """Changes whenever the generator draws. numpy takes 80 us to export its global state."""
+    if generator is np.random:
+        bits = vars(np.random.mtrand)["_rand"]._bit_generator
+        if type(bits) is np.random.MT19937:
+            return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return get_state(generator)
+
+
 class Recorder:
-    """Reports the generators that have moved since it was last asked."""
+    """Keeps the state of the global generators and of the dataset's `own`, which may grow."""
 
     def __init__(self, own: dict[str, Any]) -> None:
-        self._own = own  # the dataset's, which may grow
+        self._own = own
         self._states: dict[str, Any] = {}
-        self._numpy_words: bytes | None = None
+        self._marks: dict[str, object] = {}
 
     def restore(self, states: dict[str, Any]) -> None:
         for name, generator in {**global_generators(), **self._own}.items():
@@ -92,22 +101,21 @@ class Recorder:
                 set_state(generator, states[name])
 
     def changes(self) -> dict[str, Any]:
-        changed = {}
+        """The states of those that have moved since the last call."""
+        changed: dict[str, Any] = {}
         for name, generator in {**global_generators(), **self._own}.items():
-            if generator is np.random and self._numpy_stood_still():
-                continue
-            state = get_state(generator)
-            if state != self._states.get(name):
-                changed[name] = self._states[name] = state
-            if generator is np.random and pickle.loads(state)["has_gauss"]:
-                self._numpy_words = None  # the cached normal can be drawn without moving the words
+            current = mark(generator)
+            if current != self._marks.get(name):
+                self._marks[name] = changed[name] = current
+                if generator is np.random:
+                    changed[name] = get_state(generator)
+                    if pickle.loads(changed[name])["has_gauss"]:
+                        del self._marks[name]  # the cached normal is drawn without a trace
+        self._states.update(changed)
         return changed
 
-    def _numpy_stood_still(self) -> bool:
-        """numpy takes 80 us to export this state, so first compare its raw words."""
-        bits = np.random.get_bit_generator()
-        if type(bits) is not np.random.MT19937:
-            return False
-        before = self._numpy_words
-        self._numpy_words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-        return before == self._numpy_words
+    def rewind(self) -> None:
+        """Put back what `changes` last saw."""
+        for name, generator in {**global_generators(), **self._own}.items():
+            if mark(generator) != self._marks.get(name):
+                set_state(generator, self._states[name])

@@ -11,6 +11,7 @@ each time therefore gives torch's result, and one that returns views of its data
 from __future__ import annotations
 
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,16 +20,14 @@ import numpy as np
 import torch
 
 from stoker import torch_private
+from stoker.transport import packing
+from stoker.transport.packing import is_plain
 
 Allocate = Callable[[int], torch.UntypedStorage]
 
 _SMALLEST_ROW = 16 << 10
-_DEEPEST = 4
-_WIDEST = 64
-_ARRAY_TYPES = {
-    np.dtype(name): getattr(torch, name)
-    for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
-}
+DEEPEST = 4
+WIDEST = 64
 
 
 def _references(holder: Any, key: Any) -> int:
@@ -44,32 +43,56 @@ _ONLY_HOLDER = _references([[]], 0)
 _ONLY_VIEW = _base_references(np.zeros(2)[1:])
 
 
-def is_plain(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.requires_grad or value.is_quantized or value.is_nested)
-    )
-
-
 def empty(allocate: Allocate, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     storage = allocate(torch.Size(shape).numel() * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+
+
+def is_record(kind: type) -> bool:
+    """Whether a container of this type can be rebuilt from its fields alone."""
+    named = kind.__bases__ == (tuple,) and hasattr(kind, "_fields")
+    return named or kind in (dict, OrderedDict, list, tuple)
+
+
+def row_type(value: Any) -> torch.dtype | None:
+    """The dtype of the batch's column, if this field is worth one."""
+    if type(value) is np.ndarray:
+        # torch refuses negative strides, and so must we.
+        usable = value.nbytes >= _SMALLEST_ROW and min(value.strides) >= 0
+        return packing.TORCH_TYPES.get(value.dtype) if usable else None
+    return value.dtype if is_plain(value) and value.nbytes >= _SMALLEST_ROW else None
+
+
+def fits(value: Any, column: torch.Tensor) -> bool:
+    """copy_ would broadcast and convert where torch.stack raises."""
+    return row_type(value) == column.dtype and value.shape == column.shape[1:]
+
+
+def copy_row(target: torch.Tensor, value: Any) -> Any:
+    """Returns the row, as the kind of object that `value` is."""
+    if type(value) is not np.ndarray:
+        return target.copy_(value)
+    array = target.numpy()
+    np.copyto(array, value)
+    return array
 
 
 class Rows:
-    """The large fields of one batch of at most `capacity` samples."""
+    """The large fields of one batch of at most `capacity` samples.
 
-    def __init__(self, capacity: int, allocate: Allocate) -> None:
+    `promotes`: mixed dtypes combine as they do without workers, rather than to the first's.
+    """
+
+    def __init__(self, capacity: int, allocate: Allocate, *, promotes: bool) -> None:
         self._capacity = capacity
         self._allocate = allocate
+        self._promotes = promotes
         self._columns: dict[tuple[Any, ...], torch.Tensor] = {}
         self._column_of_row: dict[int, torch.Tensor] = {}
+        self._allocating = threading.Lock()
 
-    def absorb(self, samples: list[Any], row: int) -> bool:
-        """Move what can be moved of samples[row], and tell whether later samples are worth it."""
-        self._visit(samples, row, (), row)
+    def absorb(self, samples: list[Any], index: int, row: int) -> bool:
+        self._visit(samples, index, (), row)
         return bool(self._columns)
 
     def _visit(self, holder: Any, key: Any, path: tuple[Any, ...], row: int) -> None:
@@ -78,43 +101,34 @@ class Rows:
         kind = type(holder[key])
         if kind is torch.Tensor or kind is np.ndarray:
             holder[key] = self._move(holder[key], path, row)
-        elif len(path) == _DEEPEST:
+        elif len(path) == DEEPEST:
             return
         elif kind in (dict, OrderedDict, list):
             self._visit_fields(holder[key], path, row)
-        elif kind is tuple or (kind.__bases__ == (tuple,) and hasattr(kind, "_fields")):
+        elif is_record(kind):
             holder[key] = list(holder[key])
             self._visit_fields(holder[key], path, row)
             holder[key] = tuple.__new__(kind, holder[key])
 
     def _visit_fields(self, fields: Any, path: tuple[Any, ...], row: int) -> None:
-        if len(fields) <= _WIDEST:
+        if len(fields) <= WIDEST:
             for key in range(len(fields)) if type(fields) is list else list(fields):
                 self._visit(fields, key, (*path, key), row)
 
     def _move(self, value: Any, path: tuple[Any, ...], row: int) -> Any:
-        is_array = type(value) is np.ndarray
-        if not (is_array or is_plain(value)) or value.nbytes < _SMALLEST_ROW:
+        dtype = row_type(value)
+        unshared = _is_unshared if type(value) is np.ndarray else torch_private.owns_its_memory
+        if dtype is None or not unshared(value):
             return value
-        dtype = _ARRAY_TYPES.get(value.dtype) if is_array else value.dtype
-        if dtype is None or not (_is_unshared if is_array else torch_private.owns_its_memory)(
-            value
-        ):
-            return value
-        column = self._columns.get(path)
-        if column is None and row == 0:
-            column = empty(self._allocate, (self._capacity, *value.shape), dtype)
-            self._columns[path] = column
-        # copy_ would broadcast and convert where torch.stack raises.
-        if column is None or column.dtype != dtype or column.shape[1:] != value.shape:
+        with self._allocating:
+            if path not in self._columns:
+                self._columns[path] = empty(self._allocate, (self._capacity, *value.shape), dtype)
+        column = self._columns[path]
+        if not fits(value, column):
             return value
         target = column[row]
         self._column_of_row[target.data_ptr()] = column
-        if not is_array:
-            return target.copy_(value)
-        array = target.numpy()
-        np.copyto(array, value)
-        return array
+        return copy_row(target, value)
 
     def collate(self, samples: list[Any]) -> Any:
         rules = torch_private.collate_rules()
@@ -124,6 +138,8 @@ class Rows:
 
     def _stack(self, tensors: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         first = tensors[0]
+        if self._promotes and len({getattr(tensor, "dtype", None) for tensor in tensors}) > 1:
+            return torch.stack(list(tensors))
         column = self._column_of_row.get(first.data_ptr()) if is_plain(first) else None
         if column is None or not all(
             is_plain(tensor) and tensor.dtype == first.dtype and tensor.shape == first.shape
@@ -138,8 +154,6 @@ class Rows:
 
 
 def _is_unshared(array: Any) -> bool:
-    if min(array.strides) < 0:  # torch refuses these, and so must we
-        return False
     if array.base is None:
         return bool(array.flags.owndata)
     only_view = type(array.base) is np.ndarray and _base_references(array) == _ONLY_VIEW

@@ -6,9 +6,11 @@ import inspect
 from typing import Any
 
 from stoker.errors import add_note
-from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher
-from stoker.fetching.job import EndOfStream, Order
+from stoker.failure import Failure
+from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher, blame_sample
+from stoker.fetching.job import Dropped, EndOfStream, Order
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
+from stoker.scheduling import seeds
 
 
 class StreamFetcher(Fetcher):
@@ -21,12 +23,16 @@ class StreamFetcher(Fetcher):
         self._stream = iter(self._job.dataset)
         self._ended = False
 
-    def fetch(self, order: Order) -> Any:
+    def _fetch(self, order: Order) -> Any:
         size = len(order.keys)
         self._draw(size)
         if not self.samples or (self._job.drop_last and len(self.keys) + self._skipped < size):
             raise EndOfStream
-        return self._collate()
+        return self._collate(order)
+
+    def _identify(self, order: Order) -> tuple[int, ...]:
+        slot = seeds.collate_slot if self._cells[PHASE] == Phase.COLLATE else seeds.sample_slot
+        return slot(self._cells[POSITION]), self._setting.worker or 0, order.seed
 
     @property
     def _skipped(self) -> int:
@@ -54,15 +60,21 @@ class StreamFetcher(Fetcher):
             keys.append(key)
             self.drawn += 1
             # A generator still refers to what it has just yielded, so rows move one step late.
-            if rows is not None and len(samples) > 1 and not rows.absorb(samples, len(samples) - 2):
+            previous = len(samples) - 2
+            if rows is not None and previous >= 0 and not rows.absorb(samples, previous, previous):
                 rows = None
 
     def _handle(self, key: int, error: BaseException) -> None:
-        if self._job.on_error != "raise" and inspect.isgenerator(self._stream):
+        policy, error = self._job.on_error, blame_sample(error, key)
+        if policy == "raise":
+            raise error
+        if inspect.isgenerator(self._stream):
             add_note(
                 error,
-                f"on_error={self._job.on_error!r} cannot apply: a generator that has raised is "
-                "finished, and the rest of its samples would be lost. Catch the error in __iter__.",
+                f"on_error={policy!r} cannot apply: a generator that has raised is finished, "
+                "and the rest of its samples would be lost. Catch the error in __iter__.",
             )
-            raise self._blame(error, "The dataset", f"Raised while loading sample {key}.")
-        self._drop(key, error)
+            raise error
+        self.dropped.append(Dropped(key, Failure.capture(error, self._setting.place)))
+        if len(self.dropped) > self._job.max_errors:
+            raise error

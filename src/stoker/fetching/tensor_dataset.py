@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset
 
 from stoker import torch_private
 from stoker.fetching import rows
 from stoker.fetching.job import Job
+from stoker.transport.packing import is_plain
 
 
 def is_plain_subset(dataset: Any) -> bool:
@@ -28,8 +29,7 @@ def applies_to(job: Job) -> bool:
         dataset = dataset.dataset
     rules = torch_private.collate_rules()
     return (
-        job.batched
-        and job.collate_fn is default_collate
+        job.collates_by_default
         and isinstance(dataset, TensorDataset)
         and type(dataset).__getitem__ is TensorDataset.__getitem__
         and not hasattr(dataset, "__getitems__")
@@ -47,8 +47,12 @@ def read_batch(
         positions, dataset = _look_up(dataset.indices, positions), dataset.dataset
     if positions is None or not all(map(_stacks_as_it_selects, dataset.tensors)):
         return None
-    if positions.min() < 0 or any(positions.max() >= len(tensor) for tensor in dataset.tensors):
+    lengths = {len(tensor) for tensor in dataset.tensors}
+    length, lowest = max(lengths, default=0), positions.min()
+    if len(lengths) != 1 or lowest < -length or positions.max() >= length:
         return None
+    if lowest < 0:
+        positions = positions % length
     index = torch.from_numpy(positions)
     batch = []
     for tensor in dataset.tensors:
@@ -60,7 +64,7 @@ def read_batch(
 
 def _stacks_as_it_selects(tensor: Any) -> bool:
     # Stacked rows of a permuted tensor can come out channels-last.
-    plain = rows.is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    plain = is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
     return plain and (tensor.dim() <= 3 or tensor.is_contiguous()) and tensor.dtype not in _UNSIGNED
 
 

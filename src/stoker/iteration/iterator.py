@@ -11,16 +11,23 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader
 
-from stoker import torch_private
+from stoker import ranks, torch_private
+from stoker.audit.rules import thread_safety
+from stoker.audit.scene import Scene
 from stoker.errors import show
-from stoker.fetching import random_state
+from stoker.fetching import random_state, tensor_dataset
+from stoker.fetching.fetcher import blame
 from stoker.iteration import mistakes
+from stoker.iteration.by_batch import BatchFeed
+from stoker.iteration.by_sample import SampleFeed
 from stoker.iteration.local import LocalFeed
 from stoker.iteration.orders import Orders
 from stoker.iteration.parallel import ParallelFeed
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
-from stoker.workers.ladder import WorkersUnusable
+from stoker.scheduling import seeds
+from stoker.scheduling.tuner import MOST_WORKERS, Tuner
+from stoker.workers.ladder import Ladder, WorkersUnusable
 
 _PROFILER_RANGE = "enumerate(DataLoader)#StokerIterator.__next__"
 
@@ -84,18 +91,19 @@ class _Epochs:
         if self._pid != os.getpid():
             self.feed, self._pid = None, os.getpid()  # those workers are the parent's
         pulls = iter(settings.sampler)
-        first = self._base_seed is None
+        first, by_sample = self._base_seed is None, settings.job.by_sample
         if isinstance(self.feed, ParallelFeed) and not self.feed.reusable:
             self.close()
             self.feed, self._base_seed = None, None
-        if self._base_seed is None:
+        # Under "sample" every epoch draws alike, with workers or without, persistent or not.
+        if self._base_seed is None or by_sample:
             self._base_seed = random_state.draw_base_seed(settings.generator)
         if self.feed is None:
             self.feed = self._open_feed(self._base_seed)
-        if first and isinstance(self.feed, ParallelFeed):
+        if first and not by_sample and isinstance(self.feed, ParallelFeed):
             pulls = iter(settings.sampler)  # torch drops its first, which an eager sampler notices
+        seed = seeds.epoch_seed(self._base_seed, record.epochs, *ranks.current())
         record.epochs += 1
-        seed = self._base_seed + (record.epochs << 64 if settings.persistent else 0)
         self._orders = Orders(settings.job, settings.sampler, pulls, seed)
         try:
             self.feed.start_epoch(self._orders)
@@ -103,12 +111,26 @@ class _Epochs:
             self._go_local(error)
 
     def _open_feed(self, base_seed: int) -> LocalFeed | ParallelFeed:
-        if self.settings.workers and not self._record.lessons.workers_fail:
-            try:
-                return ParallelFeed(self.settings, self._record, base_seed)
-            except WorkersUnusable as error:
-                self._explain_local(error)
-        return LocalFeed(self.settings, self._record)
+        settings, record, job = self.settings, self._record, self.settings.job
+        if job.threads != 1:
+            thread_safety.refuse_shared_handles(Scene(job))
+        workers = most = settings.workers
+        if settings.auto_workers:
+            record.tuner = record.tuner or Tuner(workers)
+            # Indexing a whole batch at once is quicker than asking a worker for it.
+            workers = 0 if tensor_dataset.applies_to(job) else record.tuner.workers
+            most = MOST_WORKERS
+        if not workers or record.lessons.workers_fail:
+            return LocalFeed(settings, record)
+        ladder = Ladder(job, workers, most, settings.context, record.lessons)
+        if ladder.hazard is not None and ladder.workers:
+            problem, fix = ladder.hazard.problem, ladder.hazard.fix
+            record.warn_once("fewer", f"Loading with one worker, because {problem}.\nFix: {fix}")
+        try:
+            return (SampleFeed if job.by_sample else BatchFeed)(settings, record, base_seed, ladder)
+        except WorkersUnusable as error:
+            self._explain_local(error)
+            return LocalFeed(settings, record)
 
     def _go_local(self, error: WorkersUnusable) -> LocalFeed:
         feed = self.feed = LocalFeed(self.settings, self._record)
@@ -142,7 +164,11 @@ class _Epochs:
         self._record.batches += 1
         if self._length_told is not None and self._yielded > self._length_told:
             self._warn_of_length()
-        return batch
+        transform = self.settings.batch_transform
+        try:
+            return batch if transform is None else transform(batch)
+        except StopIteration as error:
+            raise blame(error, "batch_transform", "")  # noqa: B904
 
     def _warn_of_length(self) -> None:
         warnings.warn(

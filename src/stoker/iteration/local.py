@@ -7,13 +7,17 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from stoker import reports, torch_private
+from stoker import reports
+from stoker.audit import provisions
+from stoker.audit.scene import Scene
 from stoker.errors import warn
-from stoker.fetching import progress
+from stoker.fetching import progress, random_state, tensor_dataset
+from stoker.fetching.fetcher import Fetcher, Setting
 from stoker.fetching.job import EndOfStream, Order
 from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import PHASE, TASK, Phase
@@ -33,13 +37,25 @@ class LocalFeed:
         self._settings, self._record = settings, record
         self._cells = progress.private_cells()
         kind = StreamFetcher if job.is_stream else MapFetcher
-        self._fetcher = kind(job, self._cells, "in the training process", None)
-        self._watchdog = _Watchdog(self._cells, settings)
+        setting = Setting(self._cells, "in the training process")
+        self._recorder = None
+        if (job.by_sample or job.threads != 1) and not tensor_dataset.applies_to(job):
+            build_copies = provisions.copy_builder(job)
+            setting = replace(setting, prepare_thread=build_copies)
+            if job.by_sample:
+                build_copies()
+                scene = Scene(job, loads_here=True)
+                setting = replace(setting, seeder=provisions.make_seeder(scene))
+                self._recorder = random_state.Recorder(provisions.own_generators(scene.nodes))
+        self._fetcher = kind(job, setting)
+        self._watchdog = _Watchdog(self._cells, settings, self._fetcher)
         record.workers, record.start_method = 0, "none"
 
     def start_epoch(self, orders: Orders) -> None:
         self._orders = orders
         self._ledger = ErrorLedger(self._settings.job, self._record)
+        if self._settings.job.by_sample and orders.untouched:
+            orders.look_ahead()
         if self._settings.job.is_stream:
             self._watchdog.watch(None)
         try:
@@ -53,6 +69,8 @@ class LocalFeed:
             raise StopIteration
         self._cells[TASK] += 1
         self._watchdog.watch(order)
+        if self._recorder is not None:
+            self._recorder.changes()
         try:
             batch = fetcher.fetch(order)
         except EndOfStream:
@@ -61,21 +79,26 @@ class LocalFeed:
             raise StopIteration from None
         finally:
             self._cells[PHASE] = Phase.IDLE
+            if self._recorder is not None:
+                self._recorder.rewind()
             dropped = fetcher.dropped
             fetcher.forget()
             if dropped:
                 self._ledger.charge(dropped)
-        return torch_private.pin(batch) if self._settings.pin else batch
+        stage = self._settings.stage
+        return batch if stage is None else stage.hand_over(stage.prepare(batch, None))
 
     def close(self) -> None:
         self._watchdog.stop()
+        self._fetcher.close()
 
 
 class _Watchdog:
     """Reports a stall from a thread of its own, since the loading thread cannot."""
 
-    def __init__(self, cells: memoryview, settings: Settings) -> None:
+    def __init__(self, cells: memoryview, settings: Settings, fetcher: Fetcher) -> None:
         self._cells = cells
+        self._fetcher = fetcher
         self._patience = settings.limits.stall_warning
         self._is_stream = settings.job.is_stream
         self._order: Order | None = None
@@ -109,9 +132,12 @@ class _Watchdog:
             if clock.report_due(stalled):
                 where = reports.whereabouts(activity, self._order, is_stream=self._is_stream)
                 headline = f"The DataLoader has made no progress for {stalled:.1f} s {where}."
-                warn(reports.stuck(headline, self._stack(), "It is loading without workers."))
+                warn(
+                    reports.stuck(headline, self._stack(activity), "It is loading without workers.")
+                )
 
-    def _stack(self) -> list[reports.Frame]:
-        frame = sys._current_frames().get(self._loading_thread)
-        summary = traceback.extract_stack(frame) if frame is not None else []
-        return [reports.Frame(entry.filename, entry.lineno or 0, entry.name) for entry in summary]
+    def _stack(self, activity: progress.Activity) -> list[reports.Frame]:
+        top = sys._current_frames().get(activity.thread or self._loading_thread)
+        running = [frame for frame, _ in traceback.walk_stack(top)][::-1] if top else []
+        frames = self._fetcher.suspended_frames(activity.position) or running
+        return [reports.Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import torch.distributed
 from torch.utils.data import DistributedSampler
 
+from stoker import ranks
 from stoker.audit.evidence import Evidence
 from stoker.audit.fingerprint import Fingerprint
 from stoker.audit.rules import SPLIT_BY_WORKER
@@ -37,8 +37,11 @@ class WorkerComparison:
                     "generator",
                     f"{name} makes the same random draws in every worker, because each has a copy "
                     "of it in the same state. Seed it in worker_init_fn from "
-                    "torch.utils.data.get_worker_info().seed, or draw from stoker.rng().",
+                    "torch.utils.data.get_worker_info().seed, draw from stoker.rng(), "
+                    'or pass schedule="sample".',
                 )
+        if worker >= self._workers:  # it joined later
+            return
         repeats = self._repeats.add(worker, evidence.digests, ended=ended)
         if repeats and not self._record.has_warned("generator"):
             self._warn_of_repeats()
@@ -77,9 +80,9 @@ class WorkerComparison:
 
 def check_stream_length(job: Job, drawn: int, record: Record) -> None:
     """`drawn` includes the samples that drop_last left out."""
-    length, ranks = _length(job.dataset), _world_size()
+    length, count = _length(job.dataset), ranks.current().total
     # len() may count the samples of all ranks, whose shards are seldom even.
-    if length is not None and drawn < (length if ranks == 1 else length // ranks * 3 // 4):
+    if length is not None and drawn < (length if count == 1 else length // count * 3 // 4):
         record.warn_once(
             "short",
             f"The iterable dataset ended after {drawn} samples, but its len() is {length}. Either "
@@ -119,10 +122,3 @@ def _length(dataset: Any) -> int | None:
         return len(dataset)
     except Exception:
         return None
-
-
-def _world_size() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    told = os.environ.get("WORLD_SIZE", "")
-    return max(1, int(told)) if told.isdecimal() else 1

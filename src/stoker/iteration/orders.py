@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from stoker.fetching.job import Job, Order, Spares
+from stoker.fetching.job import Job, Order
 
 _RECENT_KEYS = 256
 _FEWEST_SPARES = 32
@@ -28,7 +27,9 @@ class Orders:
     def __init__(self, job: Job, sampler: Any, pulls: Iterator[Any], seed: int) -> None:
         self._job = job
         self._pulls = pulls
-        self._seeds = itertools.count(seed)
+        self._seed = seed
+        self._place = 0
+        self.untouched = True
         self._returned: deque[Order] = deque()
         self._needs_spares = job.on_error != "raise" and not job.is_stream
         self._all_keys = _keys_of(sampler, batched=job.batched) if self._needs_spares else None
@@ -38,18 +39,29 @@ class Orders:
     def put_back(self, orders: Iterable[Order]) -> None:
         self._returned.extend(orders)
 
+    def look_ahead(self) -> None:
+        """Start the sampler now, as workers would, so that its draws do not depend on them."""
+        if (keys := self._pull_keys()) is not None:
+            self._ahead.append(keys)
+
     def pull(self) -> Order | None:
+        self.untouched = False
         if self._returned:
             return self._returned.popleft()
         keys = self._ahead.popleft() if self._ahead else self._pull_keys()
-        if keys is None or not self._needs_spares:
-            return None if keys is None else Order(keys)
-        # Spares come only from what the sampler gives: other keys may be the validation set.
+        if keys is None:
+            return None
+        place, self._place = self._place, self._place + len(keys)
+        return Order(keys, place, self._seed, self._spares() if self._needs_spares else ())
+
+    def _spares(self) -> Sequence[Any]:
+        """Only keys that the sampler gives: others may be the validation set."""
         while self._all_keys is None and len(self._recent) < _FEWEST_SPARES:
-            if (more := self._pull_keys()) is None:
+            pulled = len(self._ahead)
+            self.look_ahead()
+            if len(self._ahead) == pulled:
                 break
-            self._ahead.append(more)
-        return Order(keys, Spares(self._all_keys or list(self._recent), next(self._seeds)))
+        return self._all_keys or list(self._recent)
 
     def _pull_keys(self) -> Sequence[Any] | None:
         try:
@@ -58,7 +70,7 @@ class Orders:
             return None
         if not self._job.batched:
             keys = [pulled]
-        elif hasattr(pulled, "__getitem__"):
+        elif hasattr(pulled, "__getitem__") and hasattr(pulled, "__len__"):
             keys = copy.copy(pulled) if type(pulled) is list else pulled  # samplers reuse lists
         else:
             keys = list(pulled)

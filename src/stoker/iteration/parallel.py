@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.audit.evidence import Evidence
@@ -16,58 +16,67 @@ from stoker.failure import Failure
 from stoker.fetching.job import Dropped, Order
 from stoker.iteration import mistakes
 from stoker.iteration.orders import Orders
-from stoker.iteration.pinning import Pinner
 from stoker.iteration.record import ErrorLedger, Record
 from stoker.iteration.settings import Settings
+from stoker.iteration.staging import Stager
 from stoker.scheduling.budget import Budget
 from stoker.scheduling.window import Window
 from stoker.system import memory
+from stoker.system.shared_file import Mapping
 from stoker.transport import packing
 from stoker.workers.ladder import Ladder, WorkersUnusable
-from stoker.workers.pool import Arrival, Pool, Seat, Task
+from stoker.workers.pool import Arrival, Pool, Seat
 from stoker.workers.serve import Identity
 from stoker.workers.supervisor import Supervisor, TimedOut
 
 _SHARE_OF_FREE_MEMORY = 0.5
+_STAGED_AHEAD = 2  # each may take memory on the device
 
 
-@dataclass
-class _Batch:
+@dataclass(eq=False)
+class Batch:
+    """Once finished, it has an arrival to open, a value that is ready, or a failure."""
+
+    number: int
     order: Order
+    finished: bool = False
     arrival: Arrival | None = None
-    pinned: Future[Any] | None = None
-    error: Exception | None = None  # its keys could not be sent
+    value: Any = None
+    memory: Mapping | None = None  # where the value's large fields lie
+    failure: Failure | None = None
+    dropped: list[Dropped] = field(default_factory=list)
+    staged: Future[Any] | None = None
 
 
 class ParallelFeed:
-    def __init__(self, settings: Settings, record: Record, base_seed: int) -> None:
+    """Subclasses decide who loads what."""
+
+    def __init__(self, settings: Settings, record: Record, base_seed: int, ladder: Ladder) -> None:
         job = settings.job
-        self._settings, self._record = settings, record
-        ladder = Ladder(job, settings.workers, settings.context, record.lessons)
-        self._size = settings.prefetch * ladder.workers
+        self._settings, self._record, self._ladder = settings, record, ladder
+        self._base_seed = base_seed
         self._fingerprint = Fingerprint(job.dataset) if settings.persistent else None
-        identities = [Identity(n, ladder.workers, base_seed) for n in range(ladder.workers)]
-        if ladder.hazard is not None and ladder.workers:
-            problem, fix = ladder.hazard.problem, ladder.hazard.fix
-            record.warn_once("fewer", f"Loading with one worker, because {problem}.\nFix: {fix}")
         limit = settings.memory_limit or int(memory.available() * _SHARE_OF_FREE_MEMORY)
+        identities = [Identity(n, ladder.workers, base_seed) for n in range(ladder.workers)]
         seats = list(map(Seat, identities, ladder.start(identities)))
-        self._pool = Pool(seats, record.borrow_slabs(), self._size)
+        self._pool = Pool(seats, record.borrow_slabs(), settings.prefetch)
         self._supervisor = Supervisor(self._pool, ladder, job, settings.limits, self._on_restart)
-        self._ladder = ladder
         self._budget = Budget(limit, self._size)
         self._comparison = mistakes.WorkerComparison(job, len(seats), record)
-        self._pinner = Pinner() if settings.pin else None
+        self._stager = None if settings.stage is None else Stager(settings.stage)
         self._numbers = itertools.count()
-        self._batches: dict[int, _Batch] = {}
-        self._held_back: deque[tuple[Seat, Task]] = deque()
+        self._batches: dict[int, Batch] = {}
         self._observations: deque[tuple[int, Evidence, bool]] = deque()
-        self._window: Window | None = None
-        self._closed = False
+        self._window = self._new_window()
+        self._in_first_epoch = True
+        self._closed = self._delivered = self._sampler_ended = False
         self._ending = "its workers were shut down"
-        self.disturbed = False  # a wait was cut short, so a worker may be stuck
-        self._delivered = False
+        self._disturbed = False  # a wait was cut short, so a worker may be stuck
         record.workers, record.start_method = len(seats), ladder.method
+
+    @property
+    def _size(self) -> int:
+        return self._settings.prefetch * len(self._pool.seats)
 
     @property
     def processes(self) -> Sequence[Any]:
@@ -76,53 +85,47 @@ class ParallelFeed:
     @property
     def reusable(self) -> bool:
         """Whether another epoch can run on these workers."""
-        return not self._closed and not (self.disturbed and self._busy)
+        return not self._closed and not (self._disturbed and self._pool.is_busy)
 
-    @property
-    def _busy(self) -> bool:
-        return bool(self._held_back) or any(seat.tasks for seat in self._pool.seats)
+    def _new_window(self) -> Window:
+        raise NotImplementedError
+
+    def _enter(self, batch: Batch, worker: int) -> None:
+        raise NotImplementedError
+
+    def _submit(self, *, loop_is_waiting: bool) -> None:
+        raise NotImplementedError
+
+    def _accept(self, arrival: Arrival) -> None:
+        raise NotImplementedError
+
+    def _abandon_epoch(self) -> None:
+        raise NotImplementedError
+
+    def _end_epoch(self) -> None:
+        """Called once every batch has been delivered."""
 
     def _on_restart(self) -> None:
         self._record.restarts += 1
         self._record.start_method = self._ladder.method
 
     def start_epoch(self, orders: Orders) -> None:
-        if self._window is not None:
-            self._leave_epoch()
         self._orders = orders
-        self._window = Window(len(self._pool.seats), self._size, in_order=self._settings.in_order)
+        if not self._in_first_epoch:
+            self._supervisor.start_waiting()
+            self._sampler_ended = True
+            self._abandon_epoch()
+            self._supervisor.start_epoch()
+            if self._fingerprint is not None:
+                mistakes.check_unchanged(self._fingerprint, self._record)
+        self._window = self._new_window()
         self._ledger = ErrorLedger(self._settings.job, self._record)
-        self._drawn: dict[int, int] = {}
-        self._late_drops: list[Dropped] = []  # after the last batch of a stream
         self._owed = self._size
-        self._delivered = self._sampler_ended = False
-        self._refill()
-
-    def _leave_epoch(self) -> None:
-        """Abandoned batches are still loaded, as in torch: later random draws depend on it."""
-        self._supervisor.start_waiting()
-        while True:
-            for number in [n for n, b in self._batches.items() if b.arrival or b.error]:
-                self._drop(number)
-            if not self._busy:
-                break
-            self._pump(wait=True)
-        self._supervisor.start_epoch()
-        self.disturbed = False
-        if self._settings.job.is_stream:
-            self._pool.restart_streams()
-        if self._fingerprint is not None:
-            mistakes.check_unchanged(self._fingerprint, self._record)
-
-    def _drop(self, number: int) -> None:
-        self._budget.release(number)
-        batch = self._batches.pop(number)
-        if batch.arrival is not None:
-            self._pool.discard(batch.arrival)
+        self._in_first_epoch = self._delivered = self._sampler_ended = self._disturbed = False
+        self._refill(loop_is_waiting=False)
 
     def next(self) -> Any:
         window = self._window
-        assert window is not None
         if self._closed:
             if self._sampler_ended and not window:
                 raise StopIteration
@@ -131,76 +134,73 @@ class ParallelFeed:
         self._supervisor.start_waiting()
         self._pump(wait=False)
         while (number := window.take()) is None:
-            self._refill()
+            self._refill(loop_is_waiting=True)
             if not window:
                 self._end_epoch()
                 raise StopIteration
-            self._pump(wait=True)
+            if not window.has_next:
+                self._pump(wait=True)
         self._budget.release(number)
         batch, self._delivered = self._batches.pop(number), True
-        self._owed += 1
         try:
-            self._refill()
+            self._stage([batch, *itertools.islice(self._batches.values(), _STAGED_AHEAD)])
+            self._owed += len(window) + self._owed < self._size
+            self._refill(loop_is_waiting=False)
             return self._deliver(batch)
         finally:
-            if batch.arrival is not None:
-                self._pool.discard(batch.arrival)
-            del batch  # or an error that it holds would hold this frame in turn
+            self._release(batch)
 
-    def _refill(self) -> None:
+    def _refill(self, *, loop_is_waiting: bool) -> None:
         """Pull as often as torch would have by now: adaptive samplers can tell."""
-        window = self._window
-        assert window is not None
         try:
             while self._owed:
                 self._owed -= 1
-                order = self._orders.pull() if window.has_workers else None
-                self._sampler_ended = order is None
-                if order is not None:
-                    self._enter(window, order)
+                self._pull()
         finally:
-            self._dispatch()
+            self._dispatch(loop_is_waiting=loop_is_waiting)
 
-    def _enter(self, window: Window, order: Order) -> None:
-        number = next(self._numbers)
-        batch = self._batches[number] = _Batch(order)
-        seat = self._pool.seats[window.assign(number)]
+    def _pull(self) -> None:
+        order = self._orders.pull() if self._window.has_workers else None
+        self._sampler_ended = order is None
+        if order is not None:
+            batch = Batch(next(self._numbers), order)
+            self._batches[batch.number] = batch
+            self._enter(batch, self._window.assign(batch.number))
+
+    def _pack(self, batch: Batch, order: Order) -> packing.Packed | None:
+        """None if the keys cannot be sent, which fails the batch."""
         try:
-            self._held_back.append((seat, Task(number, order, packing.pack(order))))
+            return packing.pack(tuple(order))
         except Exception as error:
             add_note(error, f"The keys of {name_samples(order.keys)} cannot be sent to a worker.")
-            batch.error = error.with_traceback(None)
-            window.finish(number)
+            batch.failure = Failure.capture(error, "in the training process")
+            self._finish(batch, 0)
+            return None
 
-    def _dispatch(self) -> None:
-        while self._held_back:
-            seat, task = self._held_back[0]
-            if task.number in self._batches:
-                if (allowance := self._budget.admit(task.number)) is None:
-                    break
-                task.allowance = allowance
-                self._pool.submit(seat, task)
-            self._held_back.popleft()
+    def _dispatch(self, *, loop_is_waiting: bool) -> None:
+        self._submit(loop_is_waiting=loop_is_waiting)
         self._pool.answer_needs(self._budget.extend)
         self._pool.flush()
 
     def _pump(self, *, wait: bool) -> None:
         supervisor = self._supervisor
-        if wait:
-            self._dispatch()
         try:
             ready = self._pool.wait(supervisor.time_to_next_check() if wait else 0)
         except BaseException:
-            self.disturbed = True
+            self._disturbed = True
             raise
         try:
             arrivals = supervisor.collect(ready)
             for arrival in arrivals:
+                result = arrival.result
+                if result.evidence is not None:
+                    ended = result.outcome is None
+                    self._observations.append((arrival.seat.identity.id, result.evidence, ended))
                 self._accept(arrival)
             if wait and not arrivals:
                 supervisor.check_timeout()
         except TimedOut as error:
-            self.disturbed = True
+            self._disturbed = True
             raise RuntimeError(str(error)) from None
         except BaseException as error:
             # Messages may be half handled, and waiting for one that was lost would be a hang.
@@ -219,66 +219,74 @@ class ParallelFeed:
         would_replay = self._delivered and (
             self._settings.job.is_stream or any(seat.has_cursor for seat in self._pool.seats)
         )
+        abandoning = self._orders.untouched
         self.close()
         if isinstance(error, WorkersUnusable):
             self._record.lessons.workers_fail = True
-            if would_replay:
+            if would_replay and not abandoning:
                 raise RuntimeError(
                     f"{error}\nThe epoch cannot go on without repeating records. "
                     "Later epochs load in the training process."
                 ) from None
-            self._orders.put_back(orders)
+            self._orders.put_back(() if abandoning else orders)
 
-    def _accept(self, arrival: Arrival) -> None:
-        window, result, worker = self._window, arrival.result, arrival.seat.identity.id
-        assert window is not None
-        if result.evidence is not None:
-            self._observations.append((worker, result.evidence, result.outcome is None))
-        batch = self._batches.get(result.task)
-        if batch is None:  # asked of a stream that has ended since
-            self._pool.discard(arrival)
-        elif result.outcome is None:
-            self._drawn[worker] = result.drawn
-            self._pool.discard(arrival)
-            self._late_drops += result.dropped
-            for number in window.retire(worker):
-                if number in self._batches:
-                    self._drop(number)
-            self._owed += 1
-        else:
-            batch.arrival = arrival
-            window.finish(result.task)
-            self._budget.settle(result.task, arrival.size)
-            if self._pinner is not None and isinstance(result.outcome, packing.Packed):
-                batch.pinned = self._pinner.submit(self._pool.open(arrival))
+    def _complete(self, batch: Batch, arrival: Arrival) -> None:
+        """One worker has made the whole batch."""
+        outcome = arrival.result.outcome
+        batch.arrival = arrival
+        batch.dropped += arrival.result.dropped
+        batch.failure = outcome if isinstance(outcome, Failure) else None
+        self._finish(batch, arrival.size)
 
-    def _deliver(self, batch: _Batch) -> Any:
-        if batch.error is not None:
-            raise batch.error
-        assert batch.arrival is not None
-        result = batch.arrival.result
-        if result.dropped:
-            self._ledger.charge(result.dropped)
-        if isinstance(result.outcome, Failure):
-            raise result.outcome.rebuild()
-        return self._pool.open(batch.arrival) if batch.pinned is None else batch.pinned.result()
+    def _finish(self, batch: Batch, size: int) -> None:
+        batch.finished = True
+        self._window.finish(batch.number)
+        self._budget.settle(batch.number, size)
 
-    def _end_epoch(self) -> None:
-        self._sampler_ended = True
-        drawn, self._drawn = self._drawn, {}
-        late_drops, self._late_drops = self._late_drops, []
-        self._ledger.charge(late_drops)
-        if drawn:
-            self._comparison.check_stream_total(list(drawn.values()))
-            mistakes.check_stream_length(self._settings.job, sum(drawn.values()), self._record)
+    def _stage(self, batches: list[Batch]) -> None:
+        for batch in batches if self._stager is not None else ():
+            if batch.finished and batch.failure is None and batch.staged is None:
+                try:
+                    self._open(batch)
+                except Exception as error:  # belongs to this batch's turn
+                    batch.failure = Failure.capture(error, "in the training process")
+                else:
+                    assert self._stager is not None
+                    batch.staged = self._stager.submit(batch.value, batch.memory)
+                    batch.value = batch.memory = None
+
+    def _open(self, batch: Batch) -> None:
+        if batch.arrival is not None:
+            slab = batch.arrival.slab
+            batch.memory = None if slab is None else slab.mapping()
+            batch.value = self._pool.open(batch.arrival)
+
+    def _deliver(self, batch: Batch) -> Any:
+        if batch.dropped:
+            self._ledger.charge(batch.dropped)
+        if batch.failure is not None:
+            raise batch.failure.rebuild()
+        if self._stager is not None and batch.staged is not None:
+            return self._stager.finish(batch.staged)
+        self._open(batch)
+        return batch.value
+
+    def _release(self, batch: Batch) -> None:
+        if batch.arrival is not None:
+            self._pool.discard(batch.arrival)
+        batch.value = batch.memory = batch.staged = None
+
+    def _drop(self, number: int) -> None:
+        self._budget.release(number)
+        self._release(self._batches.pop(number))
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        complete = self._window is not None and self._sampler_ended and not self._window
-        if self._pinner is not None:
-            self._pinner.close()
+        complete = self._sampler_ended and not self._window
+        if self._stager is not None:
+            self._stager.close()
         self._pool.close()
         for number in list(self._batches):
             self._drop(number)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.fetching.job import Job
+from stoker.iteration.staging import Stage
 from stoker.workers.supervisor import Limits
 
 
@@ -15,10 +17,12 @@ class Settings:
     sampler: Any  # the batch sampler, if there is batching
     generator: Any
     workers: int
+    auto_workers: bool  # their number changes while they run
     prefetch: int
     persistent: bool
     in_order: bool
     context: Any
-    pin: bool
+    stage: Stage | None
+    batch_transform: Callable[[Any], Any] | None
     memory_limit: int | None
     limits: Limits

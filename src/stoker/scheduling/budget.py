@@ -36,7 +36,7 @@ class Budget:
         if batch != next(iter(self._reserved), batch) and others + size > self._limit:
             return False
         if batch in self._reserved:
-            self._reserved[batch] = size
+            self._reserved[batch] = max(size, self._reserved[batch])
             self._certain.add(batch)
         return True
 

@@ -22,6 +22,7 @@ class Verdict(enum.Enum):
     GO_LOCAL = enum.auto()
     FAIL_REPLAY = enum.auto()
     FAIL_SAMPLE = enum.auto()
+    FAIL_BATCH = enum.auto()
     FAIL_RESTARTS = enum.auto()
 
 
@@ -57,14 +58,15 @@ class Recovery:
             return Verdict.GO_FRESH if self.fresh_is_possible else Verdict.GO_LOCAL
         if fault.cause is Cause.DEADLOCKED and (verdict := self._down_the_ladder(fault)):
             return verdict
+        timed_out = fault.cause is Cause.TIMED_OUT
         if fault.sample is not None:
-            proven = fault.sample in self._struck or fault.batch in self._searched
-            if proven or fault.cause is Cause.TIMED_OUT:
+            if timed_out or fault.sample in self._struck or fault.batch in self._searched:
                 return self._convict(fault)
-        elif fault.batch is not None and fault.batch not in self._searched:
-            if fault.batch in self._struck or fault.cause is Cause.TIMED_OUT:
-                self._searched.add(fault.batch)
-                return Verdict.READ_ONE_BY_ONE
+        elif fault.batch is not None and (timed_out or fault.batch in self._struck):
+            if fault.batch in self._searched:
+                return Verdict.FAIL_BATCH
+            self._searched.add(fault.batch)
+            return Verdict.READ_ONE_BY_ONE
         return self._charge(fault)
 
     def _down_the_ladder(self, fault: Fault) -> Verdict | None:

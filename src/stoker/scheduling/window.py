@@ -45,9 +45,16 @@ class Window:
             del self._worker_of[batch]
         return lost
 
+    @property
+    def has_next(self) -> bool:
+        return self._front() in self._finished
+
+    def _front(self) -> int | None:
+        return next(iter(self._worker_of if self._in_order else self._finished), None)
+
     def take(self) -> int | None:
         """The batch to deliver, if it is there."""
-        batch = next(iter(self._worker_of if self._in_order else self._finished), None)
+        batch = self._front()
         if batch is None or batch not in self._finished:
             return None
         del self._worker_of[batch], self._finished[batch]

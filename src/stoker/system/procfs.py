@@ -6,6 +6,9 @@ import contextlib
 import os
 import platform
 import stat
+import threading
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from stoker.system import on_linux_route
@@ -14,6 +17,9 @@ _FUTEX_CALL = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s39
 _FUTEX_PRIVATE = 128
 _FUTEX_COMMAND = 127
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
+_FORKED_WITHOUT_EXEC = 0x40
+_STACK_READ = 1024
+_MOST_LOOKS = 40
 
 
 def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
@@ -65,11 +71,40 @@ def path_of(descriptor: int) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def loaded_libraries(name: str) -> set[str]:
-    if not on_linux_route():
-        return set()
+def code_ranges(name: str, pid: int | str = "self") -> dict[str, range]:
+    """Where each loaded library whose path contains `name` has its code."""
     try:
-        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+        maps = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()) if on_linux_route() else ""
     except OSError:
-        return set()
-    return {line.split(maxsplit=5)[5] for line in maps.splitlines() if f"/{name}" in line}
+        return {}
+    found = {}
+    for line in maps.splitlines():
+        if name in line and (fields := line.split(maxsplit=5))[1].startswith("r-x"):
+            found[fields[5]] = range(*(int(bound, 16) for bound in fields[0].split("-")))
+    return found
+
+
+def was_forked() -> bool:
+    """Whether this process is a fork that has run no new program since."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def has_native_thread_in(code: Iterable[range]) -> bool:
+    """Whether a thread that Python did not start has a return address in this code on its stack."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            for _ in range(0 if task.name in pythons else _MOST_LOOKS):
+                fields = (task / "syscall").read_text().split()
+                if fields != ["running"]:
+                    with open("/proc/self/mem", "rb", buffering=0) as memory:
+                        stack = os.pread(memory.fileno(), _STACK_READ, int(fields[-2], 16) & ~7)
+                    if any(word in span for span in code for word in memoryview(stack).cast("Q")):
+                        return True
+                    break
+                time.sleep(0.005)  # an idle pool spins for a while before it sleeps
+    return False

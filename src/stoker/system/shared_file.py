@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import weakref
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
 
@@ -70,11 +71,24 @@ class SharedFile(ForkAware):
                 os.posix_fallocate(self.descriptor, start, size)
                 return
             zeros = bytes(min(size, 1 << 20))
-            os.lseek(self.descriptor, start, os.SEEK_SET)
-            while size > 0:
-                size -= os.write(self.descriptor, zeros[:size])
+            while start < end:
+                start += self._write_at(start, zeros[: end - start])
         except OSError as error:
             raise _out_of_memory(end, f"the system refused: {error.strerror}") from error
+
+    def _write_at(self, offset: int, data: bytes) -> int:
+        if not WINDOWS:  # where every holder of a descriptor shares its position
+            return os.pwrite(self.descriptor, data, offset)
+        os.lseek(self.descriptor, offset, os.SEEK_SET)
+        return os.write(self.descriptor, data)
+
+    def append(self, data: bytes | bytearray) -> None:
+        with open(self.descriptor, "ab", closefd=False) as stream:
+            stream.write(data)
+
+    @property
+    def is_open(self) -> bool:
+        return self.close.alive
 
 
 def _adopt(duplicate: Any) -> SharedFile:
@@ -86,7 +100,10 @@ class Mapping:
 
     def __init__(self, file: SharedFile, size: int) -> None:
         self.size = size
+        self.backed = size  # bytes from the start that have pages
         self._takes_advice = on_linux_route()
+        self._pinned = 0
+        self._unpins: dict[int, Callable[[int], object]] = {}  # by the process that pinned it
         if sys.platform == "win32":
             self._view = mmap.mmap(file.descriptor, size)
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._view))
@@ -95,17 +112,36 @@ class Mapping:
         self.address: int = _libc().mmap(None, size, access, mmap.MAP_SHARED, file.descriptor, 0)
         if self.address == -1:
             raise _out_of_memory(size, f"the system refused: {os.strerror(ctypes.get_errno())}")
-        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+        weakref.finalize(self, _unmap, self.address, size, self._unpins).atexit = False
 
     def prefault(self, size: int) -> None:
         """Enter reserved pages in one call, four times faster than a fault for each."""
         if self._takes_advice:
             _libc().madvise(self.address, size, _MADV_POPULATE_READ)
 
+    def pin(self, lock: Callable[[int, int], bool], unlock: Callable[[int], object]) -> bool:
+        """Have a device driver lock the backed pages, until this is unmapped."""
+        if self._pinned < self.backed:
+            _unpin(self.address, self._unpins)
+            self._pinned = self.backed if lock(self.address, self.backed) else 0
+            if self._pinned:
+                self._unpins[os.getpid()] = unlock
+        return bool(self._pinned)
+
     def discard(self, offset: int, size: int) -> None:
         """Give the pages back to the system, for every process that maps them."""
         if self._takes_advice:
             _libc().madvise(self.address + offset, size, _MADV_REMOVE)
+
+
+def _unpin(address: int, unpins: dict[int, Callable[[int], object]]) -> None:
+    if (unlock := unpins.pop(os.getpid(), None)) is not None:
+        unlock(address)
+
+
+def _unmap(address: int, size: int, unpins: dict[int, Callable[[int], object]]) -> None:
+    _unpin(address, unpins)
+    _libc().munmap(address, size)
 
 
 def round_up_to_page(size: int) -> int:
@@ -115,7 +151,7 @@ def round_up_to_page(size: int) -> int:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.mmap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = span

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ _NUMPY_TYPES: dict[torch.dtype, str] = {
     getattr(torch, name): np.dtype(name).str
     for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
 }
+TORCH_TYPES = {np.dtype(code): dtype for dtype, code in _NUMPY_TYPES.items()}
+_raw: Callable[[Any], pickle.PickleBuffer] = pickle.PickleBuffer
 
 
 class Span(NamedTuple):
@@ -69,13 +71,13 @@ def unpack(packed: Packed, contents: Sequence[Bytes] = ()) -> Any:
 class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is torch.Tensor and value.is_cpu and _is_plain(value):
+        if is_plain(value):
             return _reduce_tensor(value)
         if kind is np.ndarray:
             return _reduce_array(value)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             data = torch.empty(0, dtype=torch.uint8).set_(value).numpy()
-            return _rebuild_storage, (pickle.PickleBuffer(data),)
+            return _rebuild_storage, (_raw(data),)
         if kind is torch.TypedStorage:
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
         if isinstance(value, torch.Tensor) and value.is_cpu:
@@ -92,9 +94,13 @@ class _Packer(pickle.Pickler):
         return NotImplemented if reducer is None else reducer(value)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (
-        tensor.requires_grad or tensor.is_quantized or tensor.is_nested
+def is_plain(value: Any) -> bool:
+    """Whether this is a CPU tensor that its bytes, dtype, shape and strides describe in full."""
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_quantized or value.is_nested)
     )
 
 
@@ -104,14 +110,14 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     count, shape = tensor.numel(), tuple(tensor.shape)
     code = _NUMPY_TYPES.get(tensor.dtype)
     if code is not None and count and tensor.is_contiguous():
-        return _rebuild_contiguous, (pickle.PickleBuffer(tensor.numpy()), code, shape)
+        return _rebuild_contiguous, (_raw(tensor.numpy()), code, shape)
     if not count:
         return _rebuild_empty, (tensor.dtype, shape)
     extent = 1 + sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
     if extent > 2 * count:  # a thin slice: its gaps would outweigh it
         return _reduce_tensor(tensor.contiguous())
     data = tensor.as_strided((extent,), (1,)).view(torch.uint8).numpy()
-    return _rebuild_strided, (pickle.PickleBuffer(data), tensor.dtype, shape, tensor.stride())
+    return _rebuild_strided, (_raw(data), tensor.dtype, shape, tensor.stride())
 
 
 def _rebuild_contiguous(data: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -134,10 +140,10 @@ def _rebuild_storage(data: Any) -> torch.UntypedStorage:
 
 
 def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
-    if array.nbytes < LEND_FROM or array.dtype.hasobject:
+    if array.nbytes < LEND_FROM or array.dtype.hasobject or not array.dtype.isnative:
         return array.__reduce__()  # unlike protocol 5's, always arrives writable
     transposed = array.flags.f_contiguous and not array.flags.c_contiguous
     flat = np.ascontiguousarray(array.T if transposed else array).reshape(-1).view(np.uint8)
     data = flat if flat.flags.writeable else flat.copy()
     order = "F" if transposed else "C"
-    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(data), 0, None, order)
+    return np.ndarray, (array.shape, array.dtype, _raw(data), 0, None, order)

@@ -43,10 +43,11 @@ class Slab:
     def create(cls) -> Slab:
         return cls(os.urandom(12), SharedFile.create("slab"))
 
-    def mapping(self) -> Mapping:
-        """A mapping of all that is reserved. An outgrown one lives on with its leases."""
-        if self._mapping is None or self._mapping.size < self.reserved:
-            room = self.reserved if self._mapping is None else self.reserved * 3 // 2
-            self._mapping = Mapping(self.file, room)
+    def mapping(self, size: int = 0) -> Mapping:
+        """Of all that is reserved, or of `size`. An outgrown one lives on with its leases."""
+        size = max(size, self.reserved)
+        if self._mapping is None or self._mapping.size < size:
+            self._mapping = Mapping(self.file, size if self._mapping is None else size * 3 // 2)
             self._mapping.prefault(self.reserved)
+        self._mapping.backed = self.reserved
         return self._mapping

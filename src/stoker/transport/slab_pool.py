@@ -17,7 +17,8 @@ from stoker.system.shared_file import PAGE, Mapping, round_up_to_page
 from stoker.transport.packing import Span
 from stoker.transport.slab import LEND_FROM, Bytes, Lease, Slab
 
-# Each loan costs a descriptor and a mapping. Past this many, batches are copied out instead.
+# Each loan costs a descriptor and a mapping. Past this many more than the window holds, batches
+# are copied out instead.
 _MOST_LOANS = 16
 # A loan that outlives this many later ones is being kept, so its unused parts are given back.
 _USUAL_LOAN_AGE = 3
@@ -95,6 +96,7 @@ class SlabPool(ForkAware):
         self._free: list[Slab] = []
         self._loans: list[_Loan] = []
         self._loans_made = 0
+        self.window = 0  # batches that may be in flight
         self._recent_sizes: deque[int] = deque(maxlen=32)
         self.dropped: list[Slab] = []  # for the owner to announce to the workers, and clear
 
@@ -105,7 +107,7 @@ class SlabPool(ForkAware):
         loan = _Loan(slab, self._loans_made)
         _record(loan)
         smallest = max(LEND_FROM, max(size for _, size in spans) // 16)
-        may_lend = reusable and len(self._loans) < _MOST_LOANS
+        may_lend = reusable and len(self._loans) < _MOST_LOANS + self.window
         contents = [
             loan.lend(span)
             if may_lend and span.size >= smallest
@@ -130,7 +132,7 @@ class SlabPool(ForkAware):
         """The free slab that was used last, whose pages are the likeliest to be in a cache."""
         return self._free.pop() if self._free else None
 
-    def reclaim(self, most_free: int) -> None:
+    def reclaim(self) -> None:
         """Take back the slabs that the user has let go of."""
         still_out = []
         for loan in self._loans:
@@ -143,7 +145,7 @@ class SlabPool(ForkAware):
                 # A kept loan has holes, which could not be filled without a risk of SIGBUS.
                 self.put(loan.slab, reusable=not loan.kept)
         self._loans = still_out
-        while len(self._free) > most_free:
+        while len(self._free) > self.window + 2:
             self.dropped.append(self._free.pop(0))
 
     def _notice_if_kept(self, loan: _Loan) -> None:

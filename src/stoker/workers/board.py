@@ -14,7 +14,7 @@ _SIZE = 8 * CELLS
 class Board:
     def __init__(self, file: SharedFile) -> None:
         self.file = file  # needed only until the worker has started
-        self.cells = memoryview(Lease(Mapping(file, _SIZE), 0, _SIZE).array()).cast("B").cast("q")
+        self.cells = Lease(Mapping(file, _SIZE), 0, _SIZE).array().data.cast("B").cast("q")
 
     @classmethod
     def create(cls) -> Board:

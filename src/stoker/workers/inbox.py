@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from typing import Any
 
 from stoker.fetching.progress import PHASE, Phase, Stopped
 from stoker.transport.channel import Channel, wait_for
-from stoker.transport.slab import Slab, SlabId
+from stoker.transport.packing import Span
+from stoker.transport.slab import Bytes, Lease, Slab, SlabId
 from stoker.workers.messages import Allow, Created, Forget, Grant, Load, Need, NewEpoch
 
 # About the rate at which the kernel provides new pages. Waiting that long for a used slab costs no
@@ -22,7 +24,7 @@ class Inbox:
         self._work: deque[Load | NewEpoch] = deque()
         self._slabs: dict[SlabId, Slab] = {}
         self._granted: deque[Slab] = deque()
-        self._task = self._allowance = 0
+        self._allowance = 0
         self._current: Slab | None = None
 
     def next_work(self) -> Load | NewEpoch:
@@ -30,19 +32,30 @@ class Inbox:
             self._receive(None)
         work = self._work.popleft()
         if isinstance(work, Load):
-            self._task, self._allowance, self._current = work.task, work.allowance, None
+            self._allowance, self._current = work.allowance, None
+            if work.shared is not None:
+                self._current = self._slabs[work.shared.slab]
+                self._current.reserved = work.shared.reserved
         return work
 
     def slab_for(self, size: int) -> Slab:
         phase, self._cells[PHASE] = self._cells[PHASE], Phase.WAITING_FOR_MEMORY
         if size > self._allowance:
-            self._channel.send(Need(self._task, size))
+            self._channel.send(Need(size))
             while size > self._allowance:
                 self._receive(None)
         if self._current is None:
             self._current = self._take_granted(size) or self._create()
         self._cells[PHASE] = phase
         return self._current
+
+    def open_batch(self, size: int, own_spans: list[Span]) -> Bytes:
+        """The memory of a batch that several workers fill. Each reserves what it will write."""
+        slab = self.slab_for(size)
+        for offset, length in own_spans:
+            if offset + length > slab.reserved:
+                slab.file.reserve(max(offset, slab.reserved), offset + length)
+        return Lease(slab.mapping(size), 0, size).array()
 
     def _take_granted(self, size: int) -> Slab | None:
         if not self._granted:
@@ -62,9 +75,10 @@ class Inbox:
         if timeout != 0:
             wait_for([self._channel.fileno()], [], timeout)
         for message, file in self._channel.receive():
+            grant: Any = getattr(message, "shared", message)
+            if file is not None:
+                self._slabs[grant.slab] = Slab(grant.slab, file)
             if isinstance(message, Grant):
-                if file is not None:
-                    self._slabs[message.slab] = Slab(message.slab, file)
                 self._slabs[message.slab].reserved = message.reserved
                 self._granted.append(self._slabs[message.slab])
             elif isinstance(message, Forget):

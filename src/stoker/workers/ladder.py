@@ -34,12 +34,15 @@ class Lessons:
 
 
 class Ladder:
-    def __init__(self, job: Job, workers: int, context: object, lessons: Lessons) -> None:
+    def __init__(
+        self, job: Job, workers: int, most: int, context: object, lessons: Lessons
+    ) -> None:
+        """`most` is how many workers there may come to be."""
         self._job = job
         self._lessons = lessons
         self._explicit = context is not None
         self._usual_method = launcher.default_method(context)
-        self._audit = inspection.inspect(job, workers, forking=self.method == "fork")
+        self._audit = inspection.inspect(job, most, forking=self.method == "fork")
         self.has_helper_threads = self._audit.has_helper_threads
         self.hazard = self._audit.hazard
         self.workers = workers if self.hazard is None else int(self.hazard.limit)
@@ -62,14 +65,15 @@ class Ladder:
                 raise (error.__cause__ or error) from None
             raise WorkersUnusable(problem) from None
 
-    def replacement(self, identity: Identity, *, fresh: bool) -> WorkerProcess:
+    def add(self, identities: Sequence[Identity], *, fresh: bool = False) -> list[WorkerProcess]:
+        """Workers for a pool that is already running."""
         method, repairs = "spawn" if fresh else self.method, self._audit.repairs
         if method == "fork":
             # Offsets and positions may have moved since the last look.
             repairs = inspection.inspect(self._job, self.workers, forking=True).repairs
-        (worker,) = launcher.launch(self._job, method, repairs, [identity])
+        workers = launcher.launch(self._job, method, repairs, identities)
         self._lessons.fork_fails |= fresh
-        return worker
+        return workers
 
     def fork_was_blameless(self) -> None:
         self._lessons.fork_fails = False

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing import spawn
 from typing import Any
 
-from stoker.audit import native_pools
+from stoker import native_pools
 from stoker.audit.scene import Repair
 from stoker.fetching.job import Job
 from stoker.system.forks import ProcessLock

@@ -19,6 +19,7 @@ class Load(NamedTuple):
     task: int
     order: Packed  # unpacked apart, so that a bad key fails only its own batch
     allowance: int
+    shared: Grant | None  # the slab of a batch that several workers fill
 
 
 class NewEpoch(NamedTuple):
@@ -48,7 +49,6 @@ class Allow(NamedTuple):
 class Need(NamedTuple):
     """The batch outgrows its allowance. The worker waits for Allow."""
 
-    task: int
     size: int
 
 
@@ -66,9 +66,11 @@ class SlabUse(NamedTuple):
 
 class Result(NamedTuple):
     task: int
-    outcome: Packed | Failure | None  # None: the stream has ended
+    outcome: Packed | Failure | None  # None: the stream has ended, or a part cannot be sent
     slab: SlabUse | None
     dropped: list[Dropped]
     drawn: int  # samples that a stream has given in this epoch
     random_states: dict[str, Any]  # of the generators that moved
     evidence: Evidence | None
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0

@@ -11,7 +11,7 @@ import types
 from collections import ChainMap
 from collections.abc import Iterator
 from multiprocessing import context, reduction
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -149,7 +149,7 @@ def _spawning(collector: Any) -> Iterator[None]:
 class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle alone would unshare shared tensors and refuse multiprocessing's objects."""
 
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[ChainMap[Any, Any]] = ChainMap(
         reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
         cloudpickle.Pickler.dispatch_table,
     )

@@ -9,7 +9,8 @@ from typing import Any
 
 from stoker.failure import Failure
 from stoker.fetching.job import Order
-from stoker.fetching.progress import SPARES_SIGTERM
+from stoker.fetching.progress import PHASE, SPARES_SIGTERM, Phase
+from stoker.system.shared_file import SharedFile
 from stoker.transport import packing
 from stoker.transport.channel import wait_for
 from stoker.transport.slab import Slab, SlabId
@@ -23,9 +24,15 @@ from stoker.workers.serve import Identity
 @dataclass(eq=False)
 class Task:
     number: int
+    batch: int
     order: Order
     packed: packing.Packed
     allowance: int = 0
+    shared: Slab | None = None
+
+    @property
+    def samples(self) -> int:
+        return len(self.order.part or self.order.keys)
 
 
 @dataclass(eq=False)
@@ -42,6 +49,14 @@ class Seat:
     replaced: bool = False
     has_cursor: bool = False
     gave_data: bool = False  # in this epoch, if the dataset is a stream
+    joining: bool = False  # added to a running pool, and perhaps still starting
+    leaving: bool = False
+
+    @property
+    def takes_work(self) -> bool:
+        if self.joining:
+            self.joining = self.worker.cells[PHASE] != Phase.IDLE
+        return not (self.joining or self.leaving)
 
 
 @dataclass
@@ -64,15 +79,30 @@ class Arrival:
 
 
 class Pool:
-    def __init__(self, seats: list[Seat], slabs: SlabPool, window: int) -> None:
+    def __init__(self, seats: list[Seat], slabs: SlabPool, prefetch: int) -> None:
         self.seats = seats
         self.slabs = slabs
-        self._window = window
+        self._prefetch = prefetch
         self._spares_sigterm = signals.script_handles_sigterm()
 
     def submit(self, seat: Seat, task: Task) -> None:
         seat.tasks.append(task)
-        seat.worker.channel.post(Load(task.number, task.packed, task.allowance))
+        grant, file = (None, None) if task.shared is None else self._introduce(seat, task.shared)
+        seat.worker.channel.post(Load(task.number, task.packed, task.allowance, grant), file)
+
+    @staticmethod
+    def _introduce(seat: Seat, slab: Slab) -> tuple[Grant, SharedFile | None]:
+        file = None if slab.name in seat.known else slab.file
+        seat.known.add(slab.name)
+        return Grant(slab.name, slab.reserved), file
+
+    def slab_to_share(self) -> Slab:
+        self.slabs.reclaim()
+        return self.slabs.take() or Slab.create()
+
+    @property
+    def is_busy(self) -> bool:
+        return any(seat.tasks for seat in self.seats)
 
     def restart_streams(self) -> None:
         for seat in self.seats:
@@ -81,13 +111,15 @@ class Pool:
 
     def answer_needs(self, may_grow: Callable[[int, int], bool]) -> None:
         for seat in self.seats:
-            if seat.need is not None and may_grow(*seat.need):
+            # An older batch that is queued behind this one must not wait for ever.
+            if seat.need and may_grow(min(task.batch for task in seat.tasks), seat.need.size):
                 seat.worker.channel.post(Allow(seat.need.size))
                 seat.need = None
 
     def flush(self) -> None:
         """Hand out free slabs, and send what is queued."""
-        self.slabs.reclaim(most_free=self._window + 2)
+        self.slabs.window = self._prefetch * len(self.seats)
+        self.slabs.reclaim()
         if self.slabs.has_free:
             self._grant_slabs()
         while self.slabs.dropped:
@@ -101,16 +133,14 @@ class Pool:
         waiting = [
             (place, task.number, seat)
             for seat in self.seats
-            for place, task in enumerate(seat.tasks)
+            for place, task in enumerate(t for t in seat.tasks if t.order.part is None)
             if place >= len(seat.granted)
         ]
         for _, _, seat in sorted(waiting, key=lambda entry: entry[:2]):
             if (slab := self.slabs.take()) is None:
                 return
-            file = None if slab.name in seat.known else slab.file
-            seat.worker.channel.post(Grant(slab.name, slab.reserved), file)
+            seat.worker.channel.post(*self._introduce(seat, slab))
             seat.granted[slab.name] = slab
-            seat.known.add(slab.name)
 
     def _forget(self, slab: Slab) -> None:
         for seat in self.seats:
@@ -128,7 +158,7 @@ class Pool:
 
     def wait(self, timeout: float) -> set[int]:
         """Changes nothing, so that Ctrl-C may land here at no cost."""
-        readers, writers = [], []
+        readers, writers = list[int](), list[int]()
         for seat in self.seats:
             channel = seat.worker.channel
             readers += (channel.fileno(), *seat.worker.exit_descriptors())
@@ -193,6 +223,13 @@ class Pool:
         tasks, seat.tasks = seat.tasks, deque()
         for task in tasks:
             self.submit(seat, task)
+
+    def dismiss(self, seats: list[Seat]) -> None:
+        if seats:
+            process.stop_all([seat.worker for seat in seats])
+            for seat in seats:
+                self.vacate(seat)
+                self.seats.remove(seat)
 
     def close(self) -> None:
         process.stop_all([seat.worker for seat in self.seats])

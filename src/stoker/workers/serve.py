@@ -6,25 +6,26 @@ import contextlib
 import functools
 import gc
 import multiprocessing
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from stoker import torch_private
-from stoker.audit import graph, native_pools
+from stoker import native_pools, reports, torch_private
+from stoker.audit import provisions
 from stoker.audit.evidence import Witness
-from stoker.audit.scene import Repair, roots
+from stoker.audit.scene import Repair, Scene
 from stoker.errors import add_note, name_samples
 from stoker.failure import Failure
-from stoker.fetching import diagnosis, random_state
-from stoker.fetching.copies import Copies
-from stoker.fetching.fetcher import Fetcher
-from stoker.fetching.job import EndOfStream, Job
+from stoker.fetching import diagnosis, progress, random_state
+from stoker.fetching.fetcher import Fetcher, Setting
+from stoker.fetching.job import EndOfStream, Job, Order
 from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
 from stoker.fetching.stream import StreamFetcher
 from stoker.system import lifeline, memory
+from stoker.system.lifeline import Pipe
 from stoker.transport import packing
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel
@@ -63,8 +64,8 @@ class Forked:
 class Wiring:
     channel: Channel
     board: Board
-    lifeline: lifeline.Pipe
-    stack_pipe: lifeline.Pipe
+    lifeline: Pipe
+    stack_pipe: Pipe
 
 
 def main(identity: Identity, wiring: Wiring, source: Forked | Parcel) -> None:
@@ -77,12 +78,13 @@ def main(identity: Identity, wiring: Wiring, source: Forked | Parcel) -> None:
     wiring.board.file.close()
     with contextlib.suppress(Stopped):
         try:
-            signals.install(cells, wiring.stack_pipe.connection.fileno())
+            server = _Server(identity, wiring.channel, cells)
+            signals.install(cells, wiring.stack_pipe.connection.fileno(), server.awaiting_stack)
             cells[PHASE] = Phase.STARTING
             lifeline.hold(wiring.lifeline, functools.partial(cells.__setitem__, HELPER_THREAD))
             multiprocessing.current_process().daemon = False  # so that datasets may start children
             memory.tune_allocator()
-            _Server(identity, wiring.channel, cells).run(source)
+            server.run(source)
         finally:
             cells[STOP] = signals.FINISHED
 
@@ -128,14 +130,13 @@ class _Server:
         else:
             job = source.open()
             gc.freeze()
-        native_pools.cap()
+        native_pools.cap(forked=isinstance(source, Forked), blas=job.by_sample or job.threads != 1)
         torch_private.redirect_shared_storage(self._allocate_for_collate)
         random_state.seed_worker(identity.base_seed, identity.id)
         seed = identity.base_seed + identity.id
         torch_private.set_worker_info(identity.id, identity.workers, seed, job.dataset)
-        for node in graph.walk(roots(job)):
-            if type(node.value) is Copies:
-                node.value.get()
+        build_copies = provisions.copy_builder(job)
+        build_copies()
         self._cells[PHASE] = Phase.WORKER_INIT
         if job.worker_init_fn is not None:
             job.worker_init_fn(identity.id)
@@ -144,7 +145,30 @@ class _Server:
         self._recorder = random_state.Recorder(self._witness.generators)
         self._recorder.restore(identity.heritage.random_states)
         kind = StreamFetcher if job.is_stream else MapFetcher
-        self._fetcher: Fetcher = kind(job, self._cells, self._place, self._allocate)
+        seeder = provisions.make_seeder(Scene(job, loads_here=True)) if job.by_sample else None
+        self._remembers_draws = seeder is None
+        self._fetcher: Fetcher = kind(
+            job,
+            Setting(
+                self._cells,
+                self._place,
+                identity.id,
+                self._allocate,
+                self._inbox.open_batch,
+                seeder,
+                build_copies,
+            ),
+        )
+
+    def awaiting_stack(self) -> str:
+        """A suspended coroutine's frames, in the form of faulthandler's dump."""
+        activity = progress.activity(self._cells)
+        frames = self._fetcher.suspended_frames(activity.position) if activity.thread else []
+        lines = [
+            f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
+            for frame in reversed(frames)
+        ]
+        return "\n".join([reports.AWAITING, *lines, ""]) if lines else ""
 
     def _start_epoch(self) -> None:
         self._stream_failure = None
@@ -177,10 +201,13 @@ class _Server:
         if failure is not None:
             return Result(load.task, failure, None, [], 0, {}, None)
         fetcher = self._fetcher
+        began, cpu_began = time.perf_counter(), time.process_time()
         arena = self._arena = Arena(self._inbox.slab_for)
         outcome: packing.Packed | Failure | None
         try:
-            outcome = self._pack(fetcher.fetch(packing.unpack(load.order)), arena)
+            order = Order._make(packing.unpack(load.order))
+            pack = self._pack if order.part is None else self._pack_part
+            outcome = pack(fetcher.fetch(order), arena)
         except EndOfStream:
             outcome = None
         except Stopped:
@@ -194,7 +221,16 @@ class _Server:
         if (slab := arena.slab) is not None:
             use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
         drawn = getattr(fetcher, "drawn", 0)
-        return Result(load.task, outcome, use, dropped, drawn, self._recorder.changes(), evidence)
+        states = self._recorder.changes() if self._remembers_draws else {}
+        seconds = time.perf_counter() - began, time.process_time() - cpu_began
+        return Result(load.task, outcome, use, dropped, drawn, states, evidence, *seconds)
+
+    def _pack_part(self, part: Any, arena: Arena) -> packing.Packed | None:
+        self._cells[PHASE] = Phase.PACKING
+        try:
+            return packing.pack(part)
+        except Exception:  # a custom collate_fn may take samples that cannot be pickled
+            return None
 
     def _pack(self, batch: Any, arena: Arena) -> packing.Packed:
         self._cells[PHASE] = Phase.PACKING

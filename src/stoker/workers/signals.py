@@ -7,7 +7,7 @@ import faulthandler
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from stoker.fetching.progress import ALARM, SPARES_SIGTERM, STOP, Stopped
@@ -39,7 +39,7 @@ def held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def install(cells: memoryview, stack_pipe: int) -> None:
+def install(cells: memoryview, stack_pipe: int, more_to_dump: Callable[[], str]) -> None:
     def on_sigterm(number: int, _: FrameType | None) -> None:
         if cells[STOP] == FINISHED:
             os._exit(0)
@@ -58,7 +58,8 @@ def install(cells: memoryview, stack_pipe: int) -> None:
     signal.signal(signal.SIGTERM, on_sigterm)
     if sys.platform != "win32":
         faulthandler.enable(stack_pipe)
-        faulthandler.register(DUMP_STACK, stack_pipe)
+        signal.signal(DUMP_STACK, lambda *_: os.write(stack_pipe, more_to_dump().encode()))
+        faulthandler.register(DUMP_STACK, stack_pipe, chain=True)
         signal.signal(REPORT_ALARM, on_alarm_question)
         os.register_at_fork(after_in_child=_restore_defaults)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})

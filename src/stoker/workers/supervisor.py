@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import signal
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from stoker import reports
 from stoker.failure import Failure
+from stoker.fetching import progress
 from stoker.fetching.job import Job
 from stoker.fetching.progress import Activity, Phase
 from stoker.scheduling.recovery import Cause, Fault, Recovery, Verdict
@@ -32,6 +32,7 @@ _SAME_DRAWS = (
 _REFUSALS = {
     Verdict.FAIL_REPLAY: "It is not replaced: a new worker would repeat records already given.",
     Verdict.FAIL_SAMPLE: 'This sample failed twice. To leave it out, pass on_error="skip".',
+    Verdict.FAIL_BATCH: "The batch fails each time, though no one sample of it does.",
     Verdict.FAIL_RESTARTS: "It is not replaced: this epoch has used up max_restarts.",
 }
 
@@ -60,7 +61,7 @@ class Supervisor:
     ) -> None:
         self._pool, self._ladder, self._job, self._limits = pool, ladder, job, limits
         self._on_restart = on_restart
-        self._watches = {seat: _Watch(limits.stall_warning) for seat in pool.seats}
+        self._watches: dict[Seat, _Watch] = {}
         self._coroner = probes.Coroner()
         self._interval = check_interval(limits.timeout, limits.stall_warning)
         self._next_check = time.monotonic() + self._interval
@@ -72,6 +73,9 @@ class Supervisor:
         may_drop = self._job.on_error != "raise" and not self._job.is_stream
         self._recovery = Recovery(self._limits.max_restarts, may_drop=may_drop)
         self._suspects: dict[int, set[object]] = {}
+
+    def _watch(self, seat: Seat) -> _Watch:
+        return self._watches.get(seat) or _Watch(self._limits.stall_warning)
 
     def start_waiting(self) -> None:
         self._waiting_since = time.monotonic()
@@ -90,6 +94,7 @@ class Supervisor:
             self._waiting_since = now
         if now >= self._next_check:
             self._next_check = now + self._interval
+            self._watches = {seat: self._watch(seat) for seat in self._pool.seats}
             for seat in self._pool.seats:
                 self._check(seat, now)
         return arrivals
@@ -130,8 +135,11 @@ class Supervisor:
         worker = seat.worker
         worker.wait_for_exit(time.monotonic() + 1)
         ending, cause = self._coroner.explain(worker.process.exitcode)
-        stack = reports.show_stack(reports.loading_stack(worker.last_words()))
-        lines = [f"{self._name(seat)} {ending} {self._where(seat)}.", stack]
+        dump = worker.last_words()
+        stack = reports.show_stack(reports.loading_stack(dump, reports.crashed_thread(dump)))
+        others = len(progress.in_flight(worker.cells)) - 1
+        beside = f", or one of {others} others in flight" if others > 0 else ""
+        lines = [f"{self._name(seat)} {ending} {self._where(seat)}{beside}.", stack]
         report = "\n".join([*filter(None, lines), f"Likely cause and fix: {cause}"])
         self._recover(seat, Cause.DIED, report)
 
@@ -140,7 +148,7 @@ class Supervisor:
         if not worker.process.is_alive() and not worker.channel.has_input():
             self._bury(seat)  # its children kept its descriptors open
             return
-        busy = bool(seat.tasks) and seat.need is None
+        busy = (bool(seat.tasks) or seat.joining) and seat.need is None
         doing = (worker.pid, worker.activity(), seat.messages_heard) if busy else None
         watch.stalled = watch.clock.observe(doing, now)
         if watch.stalled < min(_SUSPECT_AFTER, self._limits.stall_warning):
@@ -186,20 +194,20 @@ class Supervisor:
             # Only a sample that has itself used up the time is dropped.
             for seat in busy:
                 in_sample = seat.worker.activity().phase in (Phase.SAMPLE, Phase.GETITEMS)
-                if in_sample and self._watches[seat].stalled >= timeout:
+                if in_sample and self._watch(seat).stalled >= timeout:
                     self._recover(seat, Cause.TIMED_OUT, headline + self._stall_report(seat))
 
     def _stall_report(self, seat: Seat, *, suspended: bool = False) -> str:
-        what = f"has made no progress for {self._watches[seat].stalled:.1f} s"
+        what = f"has made no progress for {self._watch(seat).stalled:.1f} s"
         if suspended or probes.is_suspended(seat.worker):
             return (
-                f"{self._name(seat)} {what} {self._where(seat)}.\nLikely cause and fix: The process "
+                f"{self._name(seat)} {what} {self._where(seat)}.\nLikely cause and fix: It "
                 "was stopped by a signal such as SIGSTOP. Find the program that sends it."
             )
         return self._stuck(seat, what)
 
     def _stuck(self, seat: Seat, what: str) -> str:
-        stack = reports.loading_stack(seat.worker.stack_dump())
+        stack = reports.loading_stack(seat.worker.stack_dump(), seat.worker.activity().thread)
         return reports.stuck(f"{self._name(seat)} {what} {self._where(seat)}.", stack)
 
     @staticmethod
@@ -219,14 +227,16 @@ class Supervisor:
         return seat.gave_data and (self._job.is_stream or seat.has_cursor)
 
     def _describe(self, seat: Seat, cause: Cause) -> Fault:
-        activity, proof = seat.worker.activity(), self._watches[seat].proof
+        activity, proof = seat.worker.activity(), self._watch(seat).proof
         task, forked = self._task_of(seat, activity), seat.worker.method == "fork"
         sample = batch = None
-        if task is not None and activity.phase is Phase.SAMPLE:
-            sample = task.number, activity.position
-        if task is not None and (activity.phase is Phase.GETITEMS or task.order.one_by_one):
-            batch = task.number
         if task is not None:
+            # Of several samples in flight any may be to blame, unless the oldest has timed out.
+            unsure = cause is not Cause.TIMED_OUT and len(progress.in_flight(seat.worker.cells)) > 1
+            if activity.phase is Phase.SAMPLE and not unsure:
+                sample = task.number, activity.position
+            if activity.phase is Phase.GETITEMS or unsure or task.order.one_by_one:
+                batch = task.number
             self._suspects.setdefault(task.number, set()).update((sample, batch))
         native = forked and proof is not None and proof.in_native_code
         return Fault(
@@ -272,16 +282,16 @@ class Supervisor:
 
     def _amend(self, task: Task, verdict: Verdict, position: int, report: str) -> None:
         if verdict is Verdict.READ_ONE_BY_ONE:
-            task.order = dataclasses.replace(task.order, one_by_one=True)
+            task.order = task.order._replace(one_by_one=True)
         else:
-            condemned = {**task.order.condemned, position: Failure.from_report(report)}
+            condemned = {**(task.order.condemned or {}), position: Failure.from_report(report)}
             if len(condemned) > self._job.max_errors:
                 raise RuntimeError(f"{report}\nMore than max_errors={self._job.max_errors} failed.")
-            task.order = dataclasses.replace(task.order, condemned=condemned)
-        task.packed = packing.pack(task.order)
+            task.order = task.order._replace(condemned=condemned)
+        task.packed = packing.pack(tuple(task.order))
 
     def _replace(self, seat: Seat, *, fresh: bool) -> None:
-        self._pool.refill(seat, self._ladder.replacement(seat.identity, fresh=fresh))
+        self._pool.refill(seat, *self._ladder.add([seat.identity], fresh=fresh))
         self._watches[seat] = _Watch(self._limits.stall_warning)
         self._on_restart()
         self.start_waiting()

@@ -1,4 +1,4 @@
-"""One rule for each kind of thing that a worker's copy gets wrong: `check(scene)` yields findings."""
+"""A rule for each thing that a worker's copy gets wrong: `check(scene)` yields its findings."""
 
 SPLIT_BY_WORKER = (
     "Read the record that the index names. Or give each worker its own share: make the dataset an "

@@ -1,0 +1,42 @@
+"""Threads that share a handle move its position under one another."""
+
+from __future__ import annotations
+
+import io
+import tarfile
+import threading
+
+from stoker.audit import bytecode
+from stoker.audit.graph import is_a
+from stoker.audit.scene import Scene
+from stoker.audit.trace import Touch
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_MOVING = frozenset({"seek", "read", "readline", "readinto", "extractfile", "grab", "decode"})
+_HANDLES = ("VideoCapture", "_TemporaryFileWrapper", "InputContainer", "mmap", "VideoReader")
+
+
+def refuse_shared_handles(scene: Scene) -> None:
+    for reader in scene.readers:
+        touches = reader.trace.touches.values()
+        if any(is_a(touch.value, _LOCKS) for touch in touches):
+            continue
+        for touch in filter(_is_moved, touches):
+            raise ValueError(
+                f"threads={scene.job.threads!r} cannot be used: the threads would share the "
+                f"position of {touch.label} and read one another's data. Give each thread its own "
+                "with stoker.PerWorker(YourDataset, ...), open it in __getitem__, read with "
+                "os.pread, or hold a lock around the seek and the read."
+            )
+
+
+def _is_moved(touch: Touch) -> bool:
+    if is_a(touch.owner, threading.local):
+        return False
+    if touch.value is None:  # opened later, by the first sample or worker_init_fn
+        return not touch.verbs.isdisjoint({"seek", "extractfile"}) or {"set", "read"} <= touch.verbs
+    kind = type(touch.value).__name__
+    if not (is_a(touch.value, (io.IOBase, tarfile.TarFile)) or kind in _HANDLES):
+        return False
+    handed_on = bytecode.ARGUMENT in touch.verbs and kind != "mmap"
+    return handed_on or not touch.verbs.isdisjoint(_MOVING)

@@ -1,0 +1,236 @@
+"""Loads the samples of one batch at once: on threads, or as tasks of an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker.fetching.job import Threads
+from stoker.fetching.progress import FIRST_LANE, LANES
+from stoker.scheduling.climber import Climber
+
+_MOST_AUTO = 256
+_SHORTEST_ROUND = 0.004
+
+
+class Lane:
+    """Shows which position one thread or task is loading."""
+
+    def __init__(self, cells: memoryview, number: int) -> None:
+        self._cells = cells
+        self._cell = FIRST_LANE + 2 * number
+        cells[self._cell + 1] = threading.get_ident()
+
+    @property
+    def position(self) -> int:
+        return self._cells[self._cell] - 1
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self._cells[self._cell] = position + 1
+
+
+class _Run:
+    """Positions are taken in order, so the first that fails is the one a plain loop would meet."""
+
+    def __init__(self, positions: range) -> None:
+        self._positions = iter(positions)
+        self._taking = threading.Lock()
+        self.errors: dict[int, BaseException] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        while not self.errors:
+            with self._taking:
+                position = next(self._positions, None)
+            if position is None:
+                return
+            yield position
+
+
+class Lanes:
+    def __init__(self, cells: memoryview, threads: Threads, cores: float) -> None:
+        self._cells = cells
+        self._climber = Climber(1, _MOST_AUTO, cores, stride=8) if threads == "auto" else None
+        self._count = 1 if threads == "auto" else threads
+        self._exploring = threads == "auto"
+        self._tally = np.zeros(3)  # samples, seconds, CPU seconds
+
+    def run(self, positions: range, load: Callable[[int, Lane], Any]) -> None:
+        """While the count is being tried out, a long batch goes in short runs."""
+        room = len(positions)
+        while positions:
+            size = max(4, 2 * self._count) if self._exploring else len(positions)
+            run, now, positions = _Run(positions[:size]), positions[:size], positions[size:]
+            count = min(self._count, len(now))
+            self._open(count)
+            began, cpu_began = time.perf_counter(), time.process_time()
+            self._cells[LANES] = count
+            try:
+                self._drive(run, count, load)
+            except BaseException as error:  # Ctrl-C: the lanes take nothing further
+                run.errors[-1] = error
+            self._cells[LANES] = 0
+            if run.errors:
+                try:
+                    raise run.errors[min(run.errors)]
+                finally:
+                    run.errors = {-1: RuntimeError()}  # still stops the lanes, but holds no frames
+            self._tune(len(now), time.perf_counter() - began, time.process_time() - cpu_began, room)
+
+    def _tune(self, samples: int, seconds: float, cpu: float, room: int) -> None:
+        if self._climber is None:
+            return
+        self._tally += (samples, seconds, cpu)
+        loaded, seconds, cpu = self._tally
+        if seconds >= _SHORTEST_ROUND:
+            self._tally = np.zeros(3)
+            self._count = self._climber.observe(loaded / seconds, cpu / seconds, room)
+            self._exploring = self._climber.on_trial
+
+    def _open(self, count: int) -> None:
+        raise NotImplementedError
+
+    def _drive(self, run: _Run, count: int, load: Callable[[int, Lane], Any]) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class ThreadLanes(Lanes):
+    """A lane is always the same thread, so what a thread has opened for itself stays in use."""
+
+    def __init__(
+        self, cells: memoryview, threads: Threads, cores: float, prepare: Callable[[], object]
+    ) -> None:
+        super().__init__(cells, threads, cores)
+        self._prepare = prepare
+        self._inboxes: list[queue.SimpleQueue[Callable[[Lane], None] | None]] = []
+        self._threads: list[threading.Thread] = []
+        self._busy = False
+
+    def _open(self, count: int) -> None:
+        first = len(self._threads)
+        for number in range(first, count):
+            inbox: queue.SimpleQueue[Callable[[Lane], None] | None] = queue.SimpleQueue()
+            thread = threading.Thread(
+                target=self._serve, args=(number, inbox), name=f"stoker-lane-{number}", daemon=True
+            )
+            thread.start()
+            self._inboxes.append(inbox)
+            self._threads.append(thread)
+        self._on_each(range(first, count), lambda _: self._try_to_prepare())
+
+    def _try_to_prepare(self) -> None:
+        with contextlib.suppress(Exception):  # the first sample meets it again, and reports it
+            self._prepare()
+
+    def _serve(self, number: int, inbox: queue.SimpleQueue[Callable[[Lane], None] | None]) -> None:
+        lane = Lane(self._cells, number)
+        while (work := inbox.get()) is not None:
+            work(lane)
+            del work
+
+    def _on_each(self, lanes: range, work: Callable[[Lane], object]) -> None:
+        finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+        def work_and_report(lane: Lane) -> None:
+            try:
+                work(lane)
+            finally:
+                finished.put(None)
+
+        self._busy = True
+        for number in lanes:
+            self._inboxes[number].put(work_and_report)
+        for _ in lanes:
+            finished.get()
+        self._busy = False
+
+    def _drive(self, run: _Run, count: int, load: Callable[[int, Lane], Any]) -> None:
+        def work(lane: Lane) -> None:
+            for position in run:
+                try:
+                    load(position, lane)
+                except BaseException as error:
+                    run.errors[position] = error
+            lane.position = -1
+
+        self._on_each(range(count), work)
+
+    def close(self) -> None:
+        threads, self._threads = self._threads, []
+        while self._inboxes:
+            self._inboxes.pop().put(None)
+        for thread in () if self._busy else threads:  # a busy one may be stuck
+            if thread is not threading.current_thread():
+                thread.join()
+
+
+class TaskLanes(Lanes):
+    """The loop has a thread of its own, since a notebook's main thread already runs one."""
+
+    def __init__(self, cells: memoryview, threads: Threads, cores: float) -> None:
+        super().__init__(cells, threads, cores)
+        self._thread: threading.Thread | None = None
+        self._tasks: list[tuple[Lane, asyncio.Task[None]]] = []
+
+    def _open(self, count: int) -> None:
+        if self._thread is None:
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(
+                target=self._serve, args=(self._loop,), name="stoker-event-loop", daemon=True
+            )
+            self._thread.start()
+
+    @staticmethod
+    def _serve(loop: asyncio.AbstractEventLoop) -> None:
+        asyncio.set_event_loop(loop)
+        loop.run_forever()
+        leftovers = asyncio.all_tasks(loop)
+        for task in leftovers:
+            task.cancel()
+        loop.run_until_complete(asyncio.gather(*leftovers, return_exceptions=True))
+        loop.close()
+
+    def _drive(self, run: _Run, count: int, load: Callable[[int, Lane], Awaitable[None]]) -> None:
+        async def work(lane: Lane) -> None:
+            for position in run:
+                try:
+                    await load(position, lane)
+                except BaseException as error:
+                    run.errors[position] = error
+            lane.position = -1
+
+        async def work_all() -> None:
+            lanes = [Lane(self._cells, number) for number in range(count)]
+            self._tasks = [(lane, asyncio.create_task(work(lane))) for lane in lanes]
+            await asyncio.gather(*(task for _, task in self._tasks))
+            self._tasks = []
+
+        asyncio.run_coroutine_threadsafe(work_all(), self._loop).result()
+
+    def suspended_frames(self, position: int) -> list[Any]:
+        """Where a sample awaits, outermost first. No thread's stack shows that."""
+        task = next((task for lane, task in self._tasks if lane.position == position), None)
+        frames, step = [], None if task is None else task.get_coro()
+        while (frame := getattr(step, "cr_frame", None)) is not None:
+            if getattr(step, "cr_running", False):
+                return []
+            frames.append(frame)
+            step = getattr(step, "cr_await", None)
+        return frames
+
+    def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            if thread is not threading.current_thread():
+                thread.join(0.5)  # a sample may be blocking the loop

@@ -1,0 +1,69 @@
+"""schedule="batch": each batch goes whole to the worker that torch would give it to."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from stoker.fetching.job import Dropped
+from stoker.iteration import mistakes
+from stoker.iteration.parallel import Batch, ParallelFeed
+from stoker.scheduling.window import Window
+from stoker.workers.pool import Arrival, Seat, Task
+
+
+class BatchFeed(ParallelFeed):
+    def _new_window(self) -> Window:
+        self._held_back: deque[tuple[Seat, Task]] = deque()  # by memory_limit
+        self._drawn: dict[int, int] = {}  # by each stream that has ended
+        self._late_drops: list[Dropped] = []  # after a stream's last batch
+        return Window(len(self._pool.seats), self._size, in_order=self._settings.in_order)
+
+    def _enter(self, batch: Batch, worker: int) -> None:
+        if (packed := self._pack(batch, batch.order)) is not None:
+            task = Task(batch.number, batch.number, batch.order, packed)
+            self._held_back.append((self._pool.seats[worker], task))
+
+    def _submit(self, *, loop_is_waiting: bool) -> None:
+        while self._held_back:
+            seat, task = self._held_back[0]
+            if task.batch in self._batches:
+                if (allowance := self._budget.admit(task.batch)) is None:
+                    break
+                task.allowance = allowance
+                self._pool.submit(seat, task)
+            self._held_back.popleft()
+
+    def _accept(self, arrival: Arrival) -> None:
+        result, worker = arrival.result, arrival.seat.identity.id
+        batch = self._batches.get(arrival.task.batch)
+        if batch is not None and result.outcome is not None:
+            self._complete(batch, arrival)
+            return
+        self._pool.discard(arrival)
+        if batch is not None:  # otherwise it was asked of a stream that had already ended
+            self._drawn[worker] = result.drawn
+            self._late_drops += result.dropped
+            for number in self._window.retire(worker):
+                self._drop(number)
+            self._owed += 1
+
+    def _abandon_epoch(self) -> None:
+        """Abandoned batches are still loaded, as in torch: later random draws depend on it."""
+        while True:
+            for number in [n for n, batch in self._batches.items() if batch.finished]:
+                self._drop(number)
+            self._dispatch(loop_is_waiting=True)
+            if not self._pool.is_busy:
+                break
+            self._pump(wait=True)
+        if self._settings.job.is_stream:
+            self._pool.restart_streams()
+
+    def _end_epoch(self) -> None:
+        self._sampler_ended = True
+        drawn, self._drawn = self._drawn, {}
+        late_drops, self._late_drops = self._late_drops, []
+        self._ledger.charge(late_drops)
+        if drawn:
+            self._comparison.check_stream_total(list(drawn.values()))
+            mistakes.check_stream_length(self._settings.job, sum(drawn.values()), self._record)

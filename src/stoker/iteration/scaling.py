@@ -1,0 +1,77 @@
+"""num_workers="auto": measures for the tuner, and starts and stops workers as it says."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import psutil
+
+from stoker.iteration.record import Record
+from stoker.system import memory
+from stoker.workers.ladder import Ladder
+from stoker.workers.messages import Result
+from stoker.workers.pool import Pool, Seat
+from stoker.workers.serve import Identity
+
+
+class Scaler:
+    def __init__(self, record: Record, pool: Pool, ladder: Ladder, base_seed: int) -> None:
+        assert record.tuner is not None
+        self._record, self._tuner = record, record.tuner
+        self._pool, self._ladder, self._base_seed = pool, ladder, base_seed
+        self._clocked = time.monotonic()
+        self._settling = True
+        self._room: tuple[int, int] | None = None  # for this many workers, how many would fit
+
+    def clock(self, *, waiting: bool, counts: bool = True) -> None:
+        """Book the time since the last call."""
+        now = time.monotonic()
+        if counts and not self._settling:
+            self._tuner.elapsed(now - self._clocked, waiting=waiting)
+        self._clocked = now
+
+    def worked(self, samples: int, result: Result) -> None:
+        if not self._settling:
+            self._tuner.worked(samples, result.seconds, result.cpu_seconds)
+
+    def delivered(self) -> None:
+        self._tuner.delivered()
+
+    def adjust(self) -> None:
+        seats = self._pool.seats
+        self._pool.dismiss([seat for seat in seats if seat.leaving and not seat.tasks])
+        self._record.workers = len(seats)
+        if self._settling:
+            self._settling = not all(seat.takes_work or seat.leaving for seat in seats)
+        elif self._tuner.round_is_over:
+            self._resize(self._tuner.decide(self._room_for()))
+
+    def _resize(self, wanted: int) -> None:
+        seats = self._pool.seats
+        for number, seat in enumerate(seats):
+            seat.leaving = number >= wanted
+        taken = {seat.identity.id for seat in seats}
+        numbers = [n for n in range(wanted + len(seats)) if n not in taken]
+        identities = [
+            Identity(number, max(wanted, number + 1), self._base_seed)
+            for number in numbers[: max(0, wanted - len(seats))]
+        ]
+        if identities:
+            try:
+                workers = self._ladder.add(identities)
+            except OSError:  # out of processes or descriptors: those that run are enough
+                self._tuner.cap_at(len(seats))
+                return
+            seats += (Seat(i, w, joining=True) for i, w in zip(identities, workers, strict=True))
+            self._record.workers, self._settling = len(seats), True
+
+    def _room_for(self) -> int:
+        """Reading a process's private memory is slow, so it is done once for each count."""
+        seats = self._pool.seats
+        if self._room is None or self._room[0] != len(seats):
+            each = 64 << 20
+            with contextlib.suppress(psutil.Error, AttributeError):
+                each = max(each, psutil.Process(seats[0].worker.pid).memory_full_info().uss)
+            self._room = len(seats), len(seats) + memory.available() // 2 // each
+        return self._room[1]

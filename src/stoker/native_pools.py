@@ -1,0 +1,96 @@
+"""The thread pools of OpenMP, OpenCV and BLAS: stopped before a fork, and capped while loading."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from stoker.system import procfs
+
+_OMP_PAUSE_SOFT = 1
+
+
+def _opencv() -> Any:
+    module = sys.modules.get("cv2")
+    return module if hasattr(module, "setNumThreads") else None
+
+
+@functools.lru_cache(maxsize=1)
+def _blas(modules_loaded: int) -> Any:
+    """Finding the libraries takes milliseconds, so it is redone only after an import."""
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _may_stop(library: str, code: Iterable[range]) -> bool:
+    """Not in a fork that inherited the pool without its threads: stopping would wait for them."""
+    if not procfs.was_forked() or not procfs.code_ranges(library, os.getppid()):
+        return True
+    return procfs.has_native_thread_in(code)
+
+
+def _stop_openmp() -> None:
+    """GNU's only. LLVM's and Intel's runtimes handle a fork themselves."""
+    libraries = procfs.code_ranges("/libgomp")
+    runtimes = [] if libraries else [ctypes.CDLL(None)]
+    for path, code in libraries.items():
+        with contextlib.suppress(OSError):
+            if _may_stop(path, [code]):
+                runtimes.append(ctypes.CDLL(path, os.RTLD_NOLOAD))
+    for runtime in runtimes:
+        if hasattr(runtime, "omp_pause_resource_all"):
+            runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+@contextlib.contextmanager
+def _one_opencv_thread() -> Iterator[None]:
+    cv2 = _opencv()
+    code = procfs.code_ranges("/cv2").values() if cv2 and procfs.was_forked() else ()
+    if cv2 is None or not _may_stop("/cv2", code):
+        yield
+        return
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)  # 0 would leave the threads running
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)
+
+
+@contextlib.contextmanager
+def stopped() -> Iterator[None]:
+    """Around forks, which inherit OpenCV's cap. Stopping either pool in the child would hang it."""
+    _stop_openmp()
+    with _one_opencv_thread():
+        yield
+
+
+def cap(*, forked: bool, blas: bool) -> None:
+    """In a worker. torch leaves BLAS alone, and its thread count changes the last bits of sums."""
+    torch.set_num_threads(1)
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # for a cv2 that is imported later
+    if not forked and (cv2 := _opencv()):
+        cv2.setNumThreads(1)
+    if blas:
+        _blas(len(sys.modules)).limit(limits=1)
+
+
+@contextlib.contextmanager
+def single_threaded(*, opencv: bool) -> Iterator[None]:
+    """Around loading in the training process. A thread that starts meanwhile keeps torch's cap."""
+    threads = torch.get_num_threads()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_blas(len(sys.modules)).limit(limits=1))
+        if opencv:
+            stack.enter_context(_one_opencv_thread())
+        if threads > 1:
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
+        yield

@@ -1,0 +1,45 @@
+"""Finds how many threads or workers it takes to keep the cores busy when samples mostly wait."""
+
+from __future__ import annotations
+
+import math
+
+_BUSY_ENOUGH = 0.6  # of the cores
+_AIM = 0.9
+_WORTHWHILE = 1.15
+_LONGEST_HOLD = 64
+
+
+class Climber:
+    """Grows while cores idle and growing helps. A step that does not help is taken back."""
+
+    def __init__(self, start: int, most: int, cores: float, *, stride: int) -> None:
+        self.count = start
+        self._most = most
+        self._cores = cores
+        self._stride = stride
+        self._before: tuple[int, float] | None = None  # the count and rate before the last step
+        self._held = 0
+        self._next_hold = 1  # rounds; short at first, since one round may have been unlucky
+
+    @property
+    def on_trial(self) -> bool:
+        return self._before is not None
+
+    def observe(self, rate: float, cores_used: float, room: int | None = None) -> int:
+        """`room` is the most that could be put to use just now."""
+        before, self._before = self._before, None
+        if before is not None and rate < before[1] * _WORTHWHILE:
+            self.count, self._held = before[0], self._next_hold
+            self._next_hold = min(4 * self._next_hold, _LONGEST_HOLD)
+        elif self._held:
+            self._held -= 1
+        elif cores_used < _BUSY_ENOUGH * self._cores:
+            factor = min(self._stride, _AIM * self._cores / max(cores_used, 1e-6))
+            wanted = min(math.ceil(self.count * factor), self._most, room or self._most)
+            if wanted > self.count:
+                self._before, self.count = (self.count, rate), wanted
+        return self.count
+
+    def reset_to(self, count: int) -> None:
+        self.count, self._before = count, None

@@ -1,0 +1,77 @@
+"""num_workers="auto": how many workers to have, from what the loop and the workers have done."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from stoker.scheduling.climber import Climber
+
+MOST_WORKERS = 64
+_ROUND = 0.3  # seconds, at least
+_WAITING, _NOT_WAITING = 0.05, 0.02
+_HEADROOM = 1.5
+_FULLY_EMPLOYED = 0.6
+
+
+@dataclass
+class _Round:
+    seconds: float = 0.0
+    waited: float = 0.0
+    batches: int = 0
+    samples: int = 0
+    busy: float = 0.0
+    cpu: float = 0.0
+
+
+class Tuner:
+    """Outlives epochs, so that short ones add up and later ones start where it left off."""
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=4)
+        self._round = _Round()
+        self._calm_rounds = 0
+
+    @property
+    def workers(self) -> int:
+        return self._climber.count
+
+    def worked(self, samples: int, seconds: float, cpu: float) -> None:
+        self._round.samples += samples
+        self._round.busy += seconds
+        self._round.cpu += cpu
+
+    def elapsed(self, seconds: float, *, waiting: bool) -> None:
+        self._round.seconds += seconds
+        self._round.waited += seconds if waiting else 0.0
+
+    def delivered(self) -> None:
+        self._round.batches += 1
+
+    def cap_at(self, workers: int) -> None:
+        self._cores = min(self._cores, workers)
+        self._climber = Climber(workers, workers, self._cores, stride=4)
+
+    @property
+    def round_is_over(self) -> bool:
+        done = self._round
+        enough = done.batches >= 2 or (done.waited > 0.9 * done.seconds and done.busy > 0)
+        return done.seconds >= _ROUND and enough and done.busy >= done.waited * self.workers / 4
+
+    def decide(self, room: int) -> int:
+        """`room` is how many workers there is memory for."""
+        done, self._round = self._round, _Round()
+        waiting, employed = done.waited / done.seconds, done.busy / done.seconds
+        needed = max(1, math.ceil(employed * _HEADROOM))
+        self._calm_rounds = self._calm_rounds + 1 if waiting < _NOT_WAITING else 0
+        if waiting > _WAITING and self.workers < min(self._cores, room):
+            self._climber.reset_to(min(self._cores, room, max(needed, 2 * self.workers)))
+        elif waiting > _WAITING and employed > _FULLY_EMPLOYED * self.workers:
+            # Per second of work, which the ends of epochs and of rounds do not distort.
+            self._climber.observe(
+                self.workers * done.samples / done.busy, self.workers * done.cpu / done.busy, room
+            )
+        elif self._calm_rounds >= 2:
+            self._climber.reset_to(min(self.workers, needed))
+        return self.workers

@@ -1,0 +1,37 @@
+"""How many cores this process can really use."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+
+from stoker.system import cgroups
+
+_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+
+
+def available() -> int:
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    told = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
+    ranks = next((int(text) for text in told if text.isdecimal() and int(text)), 1)
+    return share(machine, allowed, _quota(), ranks)
+
+
+def share(machine: int, allowed: int, quota: float, ranks: int) -> int:
+    """An affinity no wider than one rank's share of the machine is taken to be this rank's own."""
+    own = allowed if allowed * ranks <= machine else allowed / ranks
+    return max(1, math.ceil(min(own, quota / ranks) - 0.5))
+
+
+def _quota() -> float:
+    quota = math.inf
+    for folder in cgroups.folders("cpu"):
+        for files in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
+            with contextlib.suppress(OSError, ValueError):  # "max" is no number, and no limit
+                text = " ".join((folder / name).read_text() for name in files)
+                allowed, period = map(int, text.split())
+                if allowed > 0:
+                    quota = min(quota, allowed / period)
+    return quota
