@@ -14,6 +14,7 @@ from torch.utils.data._utils import worker as _worker
 CollateRules = dict[Any, Callable[..., Any]]
 
 stack_tensors: Callable[..., Any] = _collate.collate_tensor_fn
+stack_arrays: Callable[..., Any] = _collate.collate_numpy_array_fn
 profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import _random
 import ctypes
 import pickle
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -79,11 +81,15 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 def mark(generator: Any) -> object:
-    """Changes whenever the generator draws. numpy takes 80 us to export its global state."""
+    """Changes whenever the generator draws. Raw bytes, where exporting the state is slow."""
     if generator is np.random:
         bits = vars(np.random.mtrand)["_rand"]._bit_generator
         if type(bits) is np.random.MT19937:
             return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    if generator is random and sys.implementation.name == "cpython":
+        instance, header = vars(random)["_inst"], object.__basicsize__
+        words = ctypes.string_at(id(instance) + header, _random.Random.__basicsize__ - header)
+        return words, instance.gauss_next
     return get_state(generator)
 
 
@@ -106,11 +112,9 @@ class Recorder:
         for name, generator in {**global_generators(), **self._own}.items():
             current = mark(generator)
             if current != self._marks.get(name):
-                self._marks[name] = changed[name] = current
-                if generator is np.random:
-                    changed[name] = get_state(generator)
-                    if pickle.loads(changed[name])["has_gauss"]:
-                        del self._marks[name]  # the cached normal is drawn without a trace
+                self._marks[name], changed[name] = current, get_state(generator)
+                if generator is np.random and pickle.loads(changed[name])["has_gauss"]:
+                    del self._marks[name]  # the cached normal is drawn without a trace
         self._states.update(changed)
         return changed
 

@@ -10,6 +10,9 @@ each time therefore gives torch's result, and one that returns views of its data
 
 from __future__ import annotations
 
+import contextlib
+import math
+import operator
 import sys
 import threading
 from collections import OrderedDict
@@ -22,12 +25,14 @@ import torch
 from stoker import torch_private
 from stoker.transport import packing
 from stoker.transport.packing import is_plain
+from stoker.transport.slab import LEND_FROM
 
 Allocate = Callable[[int], torch.UntypedStorage]
 
 _SMALLEST_ROW = 16 << 10
 DEEPEST = 4
 WIDEST = 64
+_FORM = operator.attrgetter("dtype", "shape", "strides")
 
 
 def _references(holder: Any, key: Any) -> int:
@@ -44,8 +49,10 @@ _ONLY_VIEW = _base_references(np.zeros(2)[1:])
 
 
 def empty(allocate: Allocate, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    storage = allocate(torch.Size(shape).numel() * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+    size = math.prod(shape) * dtype.itemsize
+    if size < LEND_FROM:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty(0, dtype=dtype, device="cpu").set_(allocate(size)).view(shape)
 
 
 def is_record(kind: type) -> bool:
@@ -134,18 +141,39 @@ class Rows:
         rules = torch_private.collate_rules()
         if rules.get(torch.Tensor) is torch_private.stack_tensors:
             rules = {**rules, torch.Tensor: self._stack}
+            if rules.get(np.ndarray) is torch_private.stack_arrays:
+                rules[np.ndarray] = self._stack_arrays
         return torch_private.collate_with(samples, rules)
+
+    def _stack_arrays(self, arrays: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        """Small arrays in one call, where torch would make a tensor of each."""
+        first = arrays[0]
+        if set(map(type, arrays)) == {np.ndarray} and first.ndim and first.nbytes < _SMALLEST_ROW:
+            dtype, forms = packing.TORCH_TYPES.get(first.dtype), set(map(_FORM, arrays))
+            if dtype is not None and len(forms) == 1 and first.size and first.flags.c_contiguous:
+                out = empty(self._allocate, (len(arrays), *first.shape), dtype)
+                np.concatenate(arrays, out=out.numpy().reshape(-1, *first.shape[1:]))
+                return out
+        return torch_private.stack_arrays(arrays, collate_fn_map=collate_fn_map)
 
     def _stack(self, tensors: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         first = tensors[0]
         if self._promotes and len({getattr(tensor, "dtype", None) for tensor in tensors}) > 1:
             return torch.stack(list(tensors))
-        column = self._column_of_row.get(first.data_ptr()) if is_plain(first) else None
+        if is_plain(first):
+            # Whatever goes wrong, torch's own rule is left to raise its own error.
+            with contextlib.suppress(RuntimeError, TypeError):
+                return self._stack_plain(tensors)
+        return torch_private.stack_tensors(tensors, collate_fn_map=collate_fn_map)
+
+    def _stack_plain(self, tensors: Sequence[Any]) -> torch.Tensor:
+        first = tensors[0]
+        column = self._column_of_row.get(first.data_ptr())
         if column is None or not all(
-            is_plain(tensor) and tensor.dtype == first.dtype and tensor.shape == first.shape
-            for tensor in tensors
+            is_plain(tensor) and fits(tensor, column) for tensor in tensors
         ):
-            return torch_private.stack_tensors(tensors, collate_fn_map=collate_fn_map)
+            out = empty(self._allocate, (len(tensors), *first.shape), first.dtype)
+            return torch.stack(tensors, out=out)  # type: ignore[arg-type]
         start, step = column.data_ptr(), first.nbytes
         for row, tensor in enumerate(tensors):
             if tensor.data_ptr() != start + row * step:

@@ -130,9 +130,9 @@ class ParallelFeed:
             if self._sampler_ended and not window:
                 raise StopIteration
             raise RuntimeError(f"This DataLoader iterator cannot go on: {self._ending}.")
-        self._pool.share_sigterm_policy()
         self._supervisor.start_waiting()
-        self._pump(wait=False)
+        if window.has_next:
+            self._pump(wait=False)
         while (number := window.take()) is None:
             self._refill(loop_is_waiting=True)
             if not window:

@@ -36,6 +36,8 @@ from stoker.workers.inbox import Inbox
 from stoker.workers.messages import Load, Result, SlabUse
 from stoker.workers.payload import Parcel
 
+_QUICK_BATCH = 0.02  # seconds
+
 
 @dataclass
 class Heritage:
@@ -110,12 +112,15 @@ class _Server:
             self._broken = self._capture(error, f"{self._place}, during {stage}")
         else:
             self._start_epoch()
+        last_seconds = _QUICK_BATCH
         while not self._cells[STOP]:
             self._cells[PHASE] = Phase.IDLE
             work = self._inbox.next_work()
             if isinstance(work, Load):
                 self._cells[TASK] = work.task
-                result = self._answer(work)
+                with memory.rarer_collections(wanted=last_seconds < _QUICK_BATCH):
+                    result = self._answer(work)
+                last_seconds = result.seconds
                 self._cells[PHASE] = Phase.IDLE
                 self._channel.send(result)
             elif self._broken is None:
@@ -147,6 +152,7 @@ class _Server:
         kind = StreamFetcher if job.is_stream else MapFetcher
         seeder = provisions.make_seeder(Scene(job, loads_here=True)) if job.by_sample else None
         self._remembers_draws = seeder is None
+        self._cpu_clock = time.process_time if job.by_sample else float  # a system call
         self._fetcher: Fetcher = kind(
             job,
             Setting(
@@ -201,7 +207,7 @@ class _Server:
         if failure is not None:
             return Result(load.task, failure, None, [], 0, {}, None)
         fetcher = self._fetcher
-        began, cpu_began = time.perf_counter(), time.process_time()
+        began, cpu_began = time.perf_counter(), self._cpu_clock()
         arena = self._arena = Arena(self._inbox.slab_for)
         outcome: packing.Packed | Failure | None
         try:
@@ -222,7 +228,7 @@ class _Server:
             use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
         drawn = getattr(fetcher, "drawn", 0)
         states = self._recorder.changes() if self._remembers_draws else {}
-        seconds = time.perf_counter() - began, time.process_time() - cpu_began
+        seconds = time.perf_counter() - began, self._cpu_clock() - cpu_began
         return Result(load.task, outcome, use, dropped, drawn, states, evidence, *seconds)
 
     def _pack_part(self, part: Any, arena: Arena) -> packing.Packed | None:

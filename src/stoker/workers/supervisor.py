@@ -94,6 +94,7 @@ class Supervisor:
             self._waiting_since = now
         if now >= self._next_check:
             self._next_check = now + self._interval
+            self._pool.share_sigterm_policy()
             self._watches = {seat: self._watch(seat) for seat in self._pool.seats}
             for seat in self._pool.seats:
                 self._check(seat, now)
