@@ -1,0 +1,40 @@
+"""Errors that name the record and its file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stoker.errors import add_note
+
+
+class Damaged(OSError):
+    """The bytes are at fault, so trying again cannot help. Users see it as a plain OSError."""
+
+
+def cause(error: BaseException) -> str:
+    return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+
+
+def unreadable(what: str, error: BaseException) -> OSError:
+    """Keeps the kinds that callers tell apart, in a form that torch's workers can rebuild."""
+    kinds = (FileNotFoundError, PermissionError, IsADirectoryError, ConnectionError)
+    kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
+    return kind(f"Cannot read {what}: {cause(error)}.")
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(what, error) from error
+
+
+@contextmanager
+def users_code(argument: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        add_note(error, f"Raised by `{argument}` on {what}.")
+        raise

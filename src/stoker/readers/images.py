@@ -1,0 +1,105 @@
+"""A dataset of image files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.readers import image_batches, image_decoding
+from stoker.readers.faults import reading, users_code
+from stoker.readers.image_geometry import Framing, Size
+from stoker.readers.image_lists import find_images
+from stoker.readers.locations import Location, is_url
+from stoker.readers.overlap import RemoteReader
+from stoker.readers.reader import optional_function
+from stoker.readers.remote import Piece, Remote
+from stoker.readers.sampler import Layout
+
+
+class Images(RemoteReader):
+    """Gives (uint8 CHW RGB tensor, label), upright.
+
+    Args:
+        root_or_paths: A folder laid out for ImageFolder, a CSV of paths and labels, or a list of
+            paths or of (path, label). Any of them may be on s3:// or http(s)://.
+        size: One number for a square, or (height, width). None keeps each image's own.
+        crop: "random", as RandomResizedCrop; "center", as Resize and CenterCrop; or None, which
+            stretches the whole image to `size`.
+        flip: Mirror half of the images.
+        transform: Called last, on the tensor.
+    """
+
+    def __init__(
+        self,
+        root_or_paths: Location | Iterable[Any],
+        size: Size | None = None,
+        crop: str | None = None,
+        flip: bool = False,
+        transform: Callable[[torch.Tensor], Any] | None = None,
+    ) -> None:
+        image_decoding.require_decoders()
+        self._framing = Framing.checked(size, crop, flip)
+        self.transform = optional_function("transform", transform)
+        listing = find_images(root_or_paths)
+        self.paths: Sequence[str] = listing.paths
+        self.targets: NDArray[Any] = listing.targets
+        self.classes = listing.classes
+        self.class_to_idx = {name: target for target, name in enumerate(self.classes)}
+        self._versions = listing.versions
+        self._is_encoded = False
+        urls = {url.partition(":")[0]: url for url in self.paths if is_url(url)}
+        self._remote = Remote(urls.values()) if urls else None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        record = self._record(index)
+        path = self.paths[record]
+        what = f"image {record}, {path}"
+        with reading(what):
+            data = self._read(record, path)
+            if self._is_encoded:
+                return image_batches.pack(data, self._framing, what), self._label(record)
+            image = image_decoding.decode(data, self._framing)
+        if self.transform is not None:
+            with users_code("transform", what):
+                image = self.transform(image)
+        return image, self._label(record)
+
+    def encoded(self) -> Images:
+        """The same dataset with its JPEGs left as bytes, for `DecodeBatch` to decode on a GPU."""
+        if self._framing.size is None:
+            raise ValueError("Images are decoded into one batch, so encoded() needs a size.")
+        if self.transform is not None:
+            raise ValueError(
+                "encoded() leaves no pixels for `transform`. Apply it to the batch instead, after "
+                "DecodeBatch."
+            )
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _is_encoded=True)
+        return twin
+
+    def _read(self, record: int, path: str) -> bytes:
+        piece = self._piece(record)
+        if piece is not None:
+            return self._read_piece(piece)
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+
+    def _label(self, record: int) -> Any:
+        label = self.targets[record]
+        return torch.tensor(label) if np.ndim(label) else np.asarray(label).item()
+
+    def _piece(self, record: int) -> Piece | None:
+        if self._remote is None or not is_url(url := self.paths[record]):
+            return None
+        return Piece(url, None if self._versions is None else str(self._versions[record]))
+
+    def _layout(self) -> Layout:
+        # Files gain nothing from their neighbours, and a folder's are all of one class.
+        return Layout(np.arange(len(self) + 1), window=1024, opens_ahead=False)

@@ -1,0 +1,179 @@
+"""Files on S3 and HTTP servers, through fsspec, with retries and the optional disk cache."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+from urllib.parse import urldefrag, urljoin
+
+from stoker.readers.disk_cache import DiskCache
+from stoker.readers.extras import require
+from stoker.readers.faults import Damaged
+from stoker.readers.index_cache import digest
+from stoker.readers.locations import is_stray
+from stoker.readers.per_process import PerProcess
+from stoker.readers.retries import with_retries
+
+IN_FLIGHT = 32
+_CONNECT_SECONDS = 15
+_SILENT_SECONDS = 30
+_DEEPEST_LISTING = 32
+
+
+class Piece(NamedTuple):
+    """Some bytes of a file, or all of them."""
+
+    url: str
+    version: str | None = None
+    start: int | None = None
+    stop: int | None = None
+
+
+def _connect(service: str) -> Any:
+    # Not fsspec's shared instances, which are per thread and keep their sockets for ever.
+    options = {"skip_instance_cache": True, "use_listings_cache": False}
+    if service == "http":
+        timeout = require("aiohttp", "remote").ClientTimeout(
+            sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS
+        )
+        client = {"timeout": timeout, "trust_env": True}
+        return require("fsspec", "remote").filesystem(
+            "http", client_kwargs=client, simple_links=False, **options
+        )
+    config = {
+        "max_pool_connections": IN_FLIGHT,
+        "connect_timeout": _CONNECT_SECONDS,
+        "read_timeout": _SILENT_SECONDS,
+        # Retries at three levels would multiply.
+        "retries": {"total_max_attempts": 1},
+    }
+    system = require("s3fs", "remote").S3FileSystem(config_kwargs=config, **options)
+    system.retries = 1
+    return system
+
+
+def _service(url: str) -> str:
+    scheme = url.partition("://")[0].lower()
+    if scheme not in ("s3", "http", "https"):
+        raise ValueError(f"Cannot read {url}: only s3://, http:// and https:// URLs are supported.")
+    return "s3" if scheme == "s3" else "http"
+
+
+def _version(info: dict[str, Any]) -> str | None:
+    mark = info.get("ETag") or info.get("LastModified") or info.get("Last-Modified")
+    return f"{info.get('size')} {mark}" if mark else None
+
+
+class Remote:
+    def __init__(self, urls: Iterable[str]) -> None:
+        services = set(map(_service, urls))
+        for service in services:
+            require("s3fs" if service == "s3" else "aiohttp", "remote")
+        self._systems = {name: PerProcess(functools.partial(_connect, name)) for name in services}
+        self._cache = DiskCache.from_environment()
+
+    def describe(self, url: str) -> tuple[int | None, str | None]:
+        """The size and the version, where the server tells them."""
+        info = with_retries(lambda: self._system(url).info(url))
+        if info["type"] == "directory":
+            raise IsADirectoryError("it is a folder")
+        return info.get("size"), _version(info)
+
+    def serves_ranges(self, url: str, size: int | None) -> bool:
+        """Some servers answer a request for a range with the whole file."""
+
+        def probe() -> bool:
+            with self._system(url).open(url, size=size, cache_type="none") as file:
+                file.seek(1)
+                try:
+                    return len(file.read(1)) == 1
+                except ValueError:
+                    return False
+
+        return _service(url) == "s3" or (bool(size) and with_retries(probe))
+
+    def list_files(self, folder: str) -> dict[str, str | None]:
+        """Every file below a prefix or an index page, with its version."""
+        folder = folder.rstrip("/") + "/"
+        if _service(folder) == "http":
+            return dict.fromkeys(self._follow_links(folder, _DEEPEST_LISTING))
+        found = with_retries(lambda: self._system(folder).find(folder, detail=True))
+        files = {f"s3://{key}": _version(info) for key, info in found.items()}
+        return {
+            url: version
+            for url, version in files.items()
+            if not url.endswith("/") and not any(map(is_stray, url[len(folder) :].split("/")))
+        }
+
+    def read(self, piece: Piece) -> bytes:
+        data = self.cached(piece)
+        if data is None:
+            data = self.fetch(piece)
+            self.keep(piece, data)
+        return data
+
+    def cached(self, piece: Piece) -> bytes | None:
+        return self._cache.read(digest(*piece)) if self._cache else None
+
+    def keep(self, piece: Piece, data: bytes) -> None:
+        if self._cache:
+            self._cache.write(digest(*piece), data)
+
+    def fetch(self, piece: Piece) -> bytes:
+        url, _, start, stop = piece
+        # s3fs would otherwise ask for the size first, to split a large download.
+        options = {"max_concurrency": 1} if _service(url) == "s3" else {}
+        data: bytes = with_retries(lambda: self._system(url).cat_file(url, start, stop, **options))
+        if start is not None and stop is not None and len(data) != stop - start:
+            raise Damaged(
+                f"the server sent {len(data)} bytes for a range of {stop - start}; "
+                "the file may have changed since the reader was made"
+            )
+        return data
+
+    def download(self, url: str, version: str | None, size: int | None) -> IO[bytes]:
+        """The whole file, from the disk cache or in a temporary file that has no name."""
+        key = digest(url, version, "whole")
+        cache = self._cache if version else None
+        file = cache.open(key) if cache else None
+        if file is not None:
+            if os.fstat(file.fileno()).st_size == size:
+                return file
+            file.close()
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            with_retries(functools.partial(self._stream, url, file))
+        except BaseException:
+            file.close()
+            raise
+        if cache:
+            cache.copy_in(key, file, file.tell())
+        file.seek(0)
+        return file
+
+    def _stream(self, url: str, target: IO[bytes]) -> None:
+        target.seek(0)
+        target.truncate()
+        system = self._system(url)
+        # For HTTP, a block size of 0 is one request for the whole file.
+        options = {"block_size": 0} if _service(url) == "http" else {"cache_type": "none"}
+        with system.open(url, **options) as source:
+            while chunk := source.read(8 << 20):
+                target.write(chunk)
+
+    def _follow_links(self, page: str, depth: int) -> Iterator[str]:
+        """fsspec's own walk leaves out, in silence, a folder whose page fails."""
+        links = with_retries(lambda: self._system(page).ls(page, detail=False))
+        for link in sorted({urldefrag(urljoin(page, link)).url for link in links}):
+            name = link.removeprefix(page)
+            if link.startswith(page) and name and "?" not in name and not is_stray(name):
+                if not name.endswith("/"):
+                    yield link
+                elif depth:
+                    yield from self._follow_links(link, depth - 1)
+
+    def _system(self, url: str) -> Any:
+        return self._systems[_service(url)].get()

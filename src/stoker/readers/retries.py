@@ -1,0 +1,79 @@
+"""Tells passing network failures from lasting ones, and waits out the former."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from stoker.readers.faults import Damaged, cause
+
+_T = TypeVar("_T")
+
+PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
+_PASSING_STATUSES = (408, 425, 429)
+_PASSING_CODES = ("RequestTimeout", "SlowDown")
+_SETUP_ERRORS = frozenset(
+    {
+        *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "InvalidURL"),
+        *("ParamValidationError", "ClientConnectorCertificateError", "SSLCertVerificationError"),
+    }
+)
+# Not the global generator, whose draws belong to the user's samples.
+_jitter = random.SystemRandom()
+
+
+def with_retries(request: Callable[[], _T]) -> _T:
+    for pause in PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            _raise_if_lasting(error)
+        time.sleep(pause * _jitter.uniform(0.5, 1))
+    try:
+        return request()
+    except Exception as error:
+        _raise_if_lasting(error)
+        *_, origin = _chain(error)
+        raise ConnectionError(
+            f"{len(PAUSES) + 1} attempts failed, the last with: {cause(origin)}"
+        ) from error
+
+
+def _raise_if_lasting(error: Exception) -> None:
+    """fsspec reports many failures as a missing file, so their causes decide."""
+    if isinstance(error, Damaged):
+        raise error
+    for link in _chain(error):
+        if type(link).__name__ in _SETUP_ERRORS:
+            raise ConnectionError(cause(link)) from error
+        status = _status(link)
+        if status is None:
+            continue
+        if status >= 500 or status in _PASSING_STATUSES:
+            return
+        kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
+        raise kinds.get(status, OSError)(f"the server answered {status} ({cause(link)})") from error
+    *_, origin = _chain(error)
+    if isinstance(origin, FileNotFoundError):
+        raise FileNotFoundError("the server has no such file") from error
+    if isinstance(origin, PermissionError):
+        raise error
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    """Of aiohttp's error or botocore's."""
+    status = getattr(error, "status", None)
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        if response.get("Error", {}).get("Code") in _PASSING_CODES:
+            return 503
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status if isinstance(status, int) and status >= 400 else None

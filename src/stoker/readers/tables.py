@@ -1,0 +1,155 @@
+"""Text and CSV files as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stoker.readers.faults import reading
+
+Number = int | float
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_QUOTED = re.compile(r'"[^"]*"')
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
+_NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_LABEL_HEADING = re.compile(
+    r"(?:label|class|classe|target|categor[yi]e?|y)s?(?:[ _-]?(?:id|idx|index|name))?",
+    re.IGNORECASE,
+)
+_LINES_SNIFFED = 1000
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_lines(path: str) -> list[Line]:
+    with reading(path), open(path, "rb") as file:
+        return split_lines(file.read(), path)
+
+
+def split_lines(data: bytes, path: str) -> list[Line]:
+    """The lines that hold something, by their numbers in the file."""
+    try:
+        # The standard library's reader of byte order marks happens to live in json.
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8 text or CSV."
+        ) from None
+    lines = [
+        Line(number, line)
+        for number, line in enumerate(_LINE_END.split(text.replace("\ufeff", "")), 1)
+        if line.strip(' \t\xa0,;|"\x1a\0') and not re.fullmatch(r'"?sep=."?\s*', line)
+    ]
+    if not lines:
+        raise ValueError(f"{path} is empty.")
+    return lines
+
+
+def is_comment(line: Line) -> bool:
+    return line.text.lstrip(' \t"').startswith("#")
+
+
+def sniff_delimiter(lines: Sequence[Line]) -> str | None:
+    """The comma comes last, because it is also found inside numbers and names."""
+    sample = [_QUOTED.sub("", line.text.strip(" ")) for line in lines[-_LINES_SNIFFED:]]
+    for delimiter in "\t;|,":
+        inside = (line.strip() if delimiter == "\t" else line for line in sample)
+        if 2 * sum(delimiter in line for line in inside) > len(sample):
+            return delimiter
+    return None
+
+
+def split_rows(lines: Sequence[Line], delimiter: str | None, path: str) -> Iterator[Row]:
+    """Line by line, so that a stray quote cannot swallow the rows after it."""
+    for number, text in lines:
+        if delimiter is None:
+            cells = [text.strip().strip('"')]
+        elif '"' not in text:
+            cells = text.split(delimiter)
+        else:
+            try:
+                cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error as error:
+                raise ValueError(f"{path}, line {number}: {error}.") from None
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        yield Row(number, cells)
+
+
+def columns_of(rows: Sequence[Row], path: str) -> dict[int, list[str]]:
+    """The columns that hold anything, by their places."""
+    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    for row in rows:
+        if len(row.cells) != width:
+            raise ValueError(
+                f"{path}, line {row.line}: {row.cells} has {len(row.cells)} values, but most lines "
+                f"have {width}. Fill in what is missing, put quotes around a value with a "
+                "separator in it, or remove the line."
+            )
+    columns = {place: [row.cells[place] for row in rows] for place in range(width)}
+    return {place: cells for place, cells in columns.items() if any(cells)}
+
+
+def is_label_heading(cell: str) -> bool:
+    return _LABEL_HEADING.fullmatch(cell) is not None
+
+
+def number(cell: str) -> Number | None:
+    cell = cell.replace("\u2212", "-").removeprefix("'")
+    if _INTEGER.fullmatch(cell):
+        return int(cell)
+    if _DECIMAL.fullmatch(cell) or _NOT_FINITE.fullmatch(cell):
+        return float(cell.replace(",", "."))
+    return None
+
+
+def is_numeric(cells: Sequence[str]) -> bool:
+    return 2 * sum(number(cell) is not None for cell in cells) > len(cells)
+
+
+def is_row_counter(cells: Sequence[str]) -> bool:
+    first = number(cells[0])
+    return first in (0, 1) and all(number(cell) == first + at for at, cell in enumerate(cells))
+
+
+def values_of(cells: list[str], rows: Sequence[Row], path: str) -> list[Number] | list[str]:
+    """A column's numbers, or its names. In a column of numbers, anything else is a mistake."""
+    for cell, row in zip(cells, rows, strict=True):
+        if not cell:
+            raise ValueError(f"{path}, line {row.line}: the label is missing.")
+    if not is_numeric(cells):
+        return cells
+    values = []
+    for cell, row in zip(cells, rows, strict=True):
+        value = number(cell)
+        if value is None:
+            raise ValueError(
+                f"{path}, line {row.line}: {cell!r} is not a plain number, as most labels in its "
+                "column are. Correct it, or remove the line."
+            )
+        values.append(value)
+    with_commas = [(cell, row) for cell, row in zip(cells, rows, strict=True) if "," in cell]
+    if with_commas and all(_THOUSANDS.fullmatch(cell) for cell, _ in with_commas):
+        cell, row = with_commas[0]
+        raise ValueError(
+            f"{path}, line {row.line}: the comma in {cell!r} may mark decimals or thousands. "
+            "Write numbers with a decimal point and no grouping."
+        )
+    return values

@@ -1,0 +1,81 @@
+"""One tar shard, local or remote: its index, and reading it at any offset."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from contextlib import ExitStack
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.readers import tar_format
+from stoker.readers.extras import require
+from stoker.readers.faults import Damaged, cause
+from stoker.readers.index_cache import Arrays, cached, file_version
+from stoker.readers.locations import is_url
+from stoker.readers.remote import Remote
+
+# gzip can be entered at points this far apart, each of which costs 32 KiB of memory.
+_GZIP_SPACING = 1 << 20
+
+
+class TarIndex(NamedTuple):
+    bounds: NDArray[np.int64]
+    compression: str = ""
+    fault: str = ""
+    scattered: str = ""  # a key whose files are not neighbours
+    size: int | None = None
+    version: str | None = None
+    by_range: bool = False  # whether a server gives single samples of it
+
+
+def read_index(remote: Remote | None, url: str) -> TarIndex:
+    server = remote if is_url(url) else None
+    size, version = server.describe(url) if server else (None, file_version(url))
+
+    def build() -> Arrays:
+        with server.download(url, version, size) if server else open(url, "rb") as file:
+            return tar_format.index(file)
+
+    arrays = cached("tar", url, version, build)
+    compression, fault, scattered = (str(arrays[k]) for k in ("compression", "fault", "scattered"))
+    by_range = server is not None and not compression and server.serves_ranges(url, size)
+    return TarIndex(arrays["bounds"], compression, fault, scattered, size, version, by_range)
+
+
+class OpenTar:
+    def __init__(self, remote: Remote | None, url: str, index: TarIndex) -> None:
+        resources = ExitStack()
+        weakref.finalize(self, resources.close).atexit = False
+        file: IO[bytes]
+        if remote is not None and is_url(url):
+            file = remote.download(url, index.version, index.size)
+        else:
+            file = open(url, "rb", buffering=0)  # noqa: SIM115
+        self._stream: Any = resources.enter_context(file)
+        self._lock = threading.Lock()
+        self._is_positional = not index.compression and hasattr(os, "pread")
+        if index.compression == "gzip":
+            self._stream = require("indexed_gzip", "tar").IndexedGzipFile(
+                fileobj=file, spacing=_GZIP_SPACING, buffer_size=_GZIP_SPACING
+            )
+            resources.enter_context(self._stream)
+        elif index.compression:
+            self._stream = resources.enter_context(tar_format.decompressed(file, index.compression))
+
+    def read(self, start: int, stop: int) -> bytes:
+        try:
+            if self._is_positional:
+                data = os.pread(self._stream.fileno(), stop - start, start)
+            else:
+                with self._lock:
+                    self._stream.seek(start)
+                    data = self._stream.read(stop - start)
+        except (*tar_format.STREAM_ERRORS, ValueError) as error:
+            raise Damaged(f"the archive is corrupt or has changed ({cause(error)})") from None
+        if len(data) != stop - start:
+            raise Damaged("the archive has been cut short since the reader was made")
+        return data

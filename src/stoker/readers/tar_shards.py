@@ -1,0 +1,183 @@
+"""A dataset of the samples in WebDataset's tar shards."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import warn
+from stoker.readers import tar_format
+from stoker.readers.extras import require
+from stoker.readers.faults import Damaged, reading, users_code
+from stoker.readers.handles import Handles
+from stoker.readers.index_cache import index_all
+from stoker.readers.locations import Location, absolute, find_files, is_one, is_url, natural
+from stoker.readers.overlap import RemoteReader
+from stoker.readers.per_process import PerProcess
+from stoker.readers.reader import Parts, optional_function
+from stoker.readers.remote import Piece, Remote
+from stoker.readers.sampler import Layout
+from stoker.readers.tar_files import OpenTar, TarIndex, read_index
+
+_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_MOST_OPEN = 32
+_BLOCK = 256
+
+
+class TarShards(RemoteReader):
+    """Gives a dict for each sample: "__key__", "__url__", and each file's bytes by its extension.
+
+    Args:
+        urls: A shard, a folder of them, a pattern such as "train-{000..146}.tar", or a list of
+            any of these. They may be on s3:// or http(s)://.
+        decode: Called on the dict; its result is the sample.
+    """
+
+    def __init__(
+        self,
+        urls: Location | Iterable[Location],
+        decode: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> None:
+        self.decode = optional_function("decode", decode)
+        named = list(_expand(urls))
+        if not named:
+            raise ValueError("The list of shards is empty.")
+        self._remote = Remote(filter(is_url, named)) if any(map(is_url, named)) else None
+        paths = [path for location in named for path in self._find(location)]
+        found = index_all(paths, functools.partial(read_index, self._remote))
+        empty = TarIndex(np.zeros(1, np.int64))
+        self._indexes = [empty if isinstance(each, OSError) else each for each in found]
+        faults = {
+            part: each if isinstance(each, OSError) else Damaged(each.fault)
+            for part, each in enumerate(found)
+            if isinstance(each, OSError) or each.fault
+        }
+        self._parts = Parts(paths, [len(index.bounds) - 1 for index in self._indexes], faults)
+        self._check()
+        self._open_files: PerProcess[Handles[OpenTar]]
+        self._open_files = PerProcess(functools.partial(Handles, _MOST_OPEN))
+        self._announced: tuple[int, ...] = ()
+        self._last: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: int) -> Any:
+        record = self._record(index)
+        part, place = self._parts.locate_readable(record)
+        url = self._parts.paths[part]
+        self._open_ahead(part, place, getattr(index, "coming", None))
+        with reading(f"record {record} (sample {place}) of {url}"):
+            piece = self._piece(record)
+            if piece is not None:
+                data = self._read_piece(piece)
+            else:
+                start, stop = self._indexes[part].bounds[place : place + 2].tolist()
+                data = self._open_files.get().get(part, self._open).read(start, stop)
+            sample = tar_format.parse_sample(data, url)
+        if self.decode is None:
+            return sample
+        with users_code("decode", f"record {record} (key {sample['__key__']!r}) of {url}"):
+            return self.decode(sample)
+
+    def _find(self, location: str) -> list[str]:
+        if self._remote is None or not is_url(location):
+            return find_files(location, _is_shard, "tar shards")
+        head, star, _ = location.partition("*")
+        is_prefix = location.startswith("s3") and not _is_shard(location)
+        if "?" in location or not (star or is_prefix or location.endswith("/")):
+            return [location]
+        with reading(location):
+            files = self._remote.list_files(head.rpartition("/")[0] if star else location)
+        found = fnmatch.filter(files, location) if star else list(filter(_is_shard, files))
+        if not found and (star or location.endswith("/")):
+            raise FileNotFoundError(f"Found no tar shards in {location}.")
+        return sorted(found, key=natural) or [location]
+
+    def _check(self) -> None:
+        if not self._parts:
+            raise ValueError(
+                f"{self._parts.paths[0]} holds no samples: files named as in 0001.jpg and 0001.cls."
+            )
+        if any(index.compression == "gzip" for index in self._indexes):
+            require("indexed_gzip", "tar")
+        for path, index in zip(self._parts.paths, self._indexes, strict=True):
+            if index.scattered:
+                warn(
+                    f"The files of sample {index.scattered!r} are not next to one another in "
+                    f"{path}, so they come as separate samples, as in WebDataset. Make the archive "
+                    "with tar --sort=name."
+                )
+                return
+
+    def _open_ahead(self, part: int, place: int, coming: tuple[int, ...] | None) -> None:
+        if coming is None:
+            # Without word from the sampler, a shard is worth opening only when reading in order.
+            in_order, self._last = self._last == (part, place - 1), (part, place)
+            parts = [part + 1] if in_order and part + 1 < len(self._indexes) else []
+        elif coming != self._announced:
+            self._announced = coming
+            parts = [self._parts.locate(each % len(self))[0] for each in coming[: _MOST_OPEN // 2]]
+        else:
+            return
+        for ahead in parts:
+            if not self._indexes[ahead].by_range:
+                self._open_files.get().open_ahead(ahead, self._open)
+
+    def _open(self, part: int) -> OpenTar:
+        return OpenTar(self._remote, self._parts.paths[part], self._indexes[part])
+
+    def _piece(self, record: int) -> Piece | None:
+        part, place = self._parts.locate(record)
+        index = self._indexes[part]
+        if not (index.by_range and self._parts.is_readable(part, place)):
+            return None
+        return Piece(self._parts.paths[part], index.version, *index.bounds[place:][:2].tolist())
+
+    def _layout(self) -> Layout:
+        def block_starts(part: int, count: int) -> Iterable[int]:
+            return (0,) if self._is_read_whole(part) else range(0, count, _BLOCK)
+
+        parts = range(len(self._indexes))
+        return Layout(
+            self._parts.edges(block_starts),
+            window=8 if any(map(self._is_read_whole, parts)) else 16,
+            forward_only=any(index.compression for index in self._indexes),
+        )
+
+    def _is_read_whole(self, part: int) -> bool:
+        index = self._indexes[part]
+        return bool(index.compression) or (is_url(self._parts.paths[part]) and not index.by_range)
+
+
+def _is_shard(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES)
+
+
+def _expand(urls: Any) -> Iterator[str]:
+    if not is_one(urls):
+        if not isinstance(urls, Iterable):
+            raise TypeError(f"Expected a path, a URL or a list of them, but got {urls!r}.")
+        for each in sorted(urls) if isinstance(urls, set | frozenset) else urls:
+            yield from _expand(each)
+        return
+    text = os.fsdecode(urls)
+    if text.startswith("pipe:"):
+        raise ValueError(f"{text!r} is a command, and none is run. Give the shard's path or URL.")
+    if os.path.exists(text) or not re.search(r"\{|::", text):
+        yield absolute(text)
+        return
+    braces = require("braceexpand", "tar")
+    # Not the colons of an IPv6 address.
+    for pattern in re.split(r"::(?![0-9a-fA-F:]*\])", os.path.expandvars(text)):
+        try:
+            names = list(braces.braceexpand(pattern, escape=False))
+        except braces.UnbalancedBracesError:
+            raise ValueError(f"The braces in {pattern!r} do not pair up.") from None
+        yield from map(absolute, names)

@@ -1,0 +1,128 @@
+"""A dataset of the frames or clips of video files."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.errors import warn
+from stoker.readers.extras import require
+from stoker.readers.faults import Damaged, reading, users_code
+from stoker.readers.image_geometry import Size, height_and_width
+from stoker.readers.index_cache import index_all
+from stoker.readers.locations import Location, as_list, find_files
+from stoker.readers.per_process import PerProcess
+from stoker.readers.reader import Parts, Reader, optional_function
+from stoker.readers.sampler import Layout, whole_number
+from stoker.readers.video_files import is_video
+from stoker.readers.video_index import read_index
+from stoker.readers.video_labels import labels_by_video
+from stoker.readers.video_pixels import Planes
+from stoker.readers.video_pool import DecoderPool
+
+_LEAST_BLOCK = 16
+
+
+class Video(Reader):
+    """Gives upright uint8 CHW frames, or TCHW clips; with `labels`, (frames, labels).
+
+    Args:
+        path_or_paths: A video, a folder or pattern of them, or a list of any of these.
+        labels: A sequence, or a text or CSV file, with a label for each frame or for each of
+            several videos; or a list with such a sequence or file for each video.
+        clip: Frames in a sample. A clip starts at every kept frame that has enough after it.
+        stride: Keep every stride-th frame. Sample i holds frames i * stride, (i + 1) * stride, ...
+        size: One number for a square, or (height, width). None keeps the video's own.
+        gray: Give one channel instead of RGB.
+        transform: Called last, on the frame or the whole clip.
+    """
+
+    def __init__(
+        self,
+        path_or_paths: Location | Iterable[Location],
+        labels: Location | Iterable[Any] | None = None,
+        clip: int = 1,
+        stride: int = 1,
+        size: Size | None = None,
+        gray: bool = False,
+        transform: Callable[[torch.Tensor], Any] | None = None,
+    ) -> None:
+        require("av", "video")
+        self._clip, self._stride = whole_number("clip", clip, 1), whole_number("stride", stride, 1)
+        self.transform = optional_function("transform", transform)
+        self._decoders = PerProcess(functools.partial(DecoderPool, height_and_width(size), gray))
+        self.paths = [
+            path for each in as_list(path_or_paths) for path in find_files(each, is_video, "videos")
+        ]
+        found = list(enumerate(index_all(self.paths, read_index)))
+        self._indexes = {part: each for part, each in found if not isinstance(each, OSError)}
+        faults = {
+            part: each if isinstance(each, OSError) else Damaged(each.fault)
+            for part, each in found
+            if isinstance(each, OSError) or each.fault
+        }
+        frames = [0 if isinstance(each, OSError) else each.frames for _, each in found]
+        clips = [max(0, -(-count // stride) - clip + 1) for count in frames]
+        self._parts = Parts(self.paths, clips, faults)
+        self._report_short([p for p, count in enumerate(clips) if not count and p not in faults])
+        self._labels = (
+            None if labels is None else labels_by_video(labels, self.paths, frames, faults)
+        )
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: int) -> Any:
+        record = self._record(index)
+        part, place = self._parts.locate_readable(record)
+        frames = range(place * self._stride, (place + self._clip) * self._stride, self._stride)
+        path = self.paths[part]
+        span = f"frames {frames[0]} to {frames[-1]}" if self._clip > 1 else f"frame {frames[0]}"
+        what = f"record {record} ({span}) of {path}"
+        with reading(what):
+            pixels = self._join(self._decoders.get().read(path, self._indexes[part], frames))
+        if self.transform is not None:
+            with users_code("transform", what):
+                pixels = self.transform(pixels)
+        return pixels if self._labels is None else (pixels, self._labels[part].of(frames))
+
+    def _join(self, clip: list[Planes]) -> torch.Tensor:
+        shape = len(clip[0]), *clip[0][0].shape
+        if any(planes[0].shape != shape[1:] for planes in clip):
+            raise Damaged("the video changes its size within the clip; give Video a size")
+        whole = (self._clip, *shape) if self._clip > 1 else shape
+        pixels = torch.empty(whole, dtype=torch.uint8, device="cpu")
+        targets = pixels.numpy().reshape(-1, *shape[1:])
+        for target, plane in zip(targets, (p for planes in clip for p in planes), strict=True):
+            np.copyto(target, plane)
+        return pixels
+
+    def _report_short(self, short: list[int]) -> None:
+        if not short:
+            return
+        problem = (
+            f"{self.paths[short[0]]} has {self._indexes[short[0]].frames} frames, but a clip of "
+            f"{self._clip} at stride {self._stride} needs {(self._clip - 1) * self._stride + 1}."
+        )
+        if not self._parts:
+            raise ValueError(problem)
+        warn(
+            f"{len(short)} of {len(self.paths)} videos are too short to give a sample: {problem} "
+            "Use a shorter clip or stride, or leave them out."
+        )
+
+    def _layout(self) -> Layout:
+        def block_starts(part: int, _: int) -> Iterator[int]:
+            last = 0
+            for keyframe in self._indexes[part].keys[0].tolist():
+                start = -(-keyframe // self._stride)
+                if start - last >= max(_LEAST_BLOCK, self._clip):
+                    yield (last := start)
+
+        return Layout(
+            self._parts.edges(block_starts), window=8, forward_only=True, opens_ahead=False
+        )
