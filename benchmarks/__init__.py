@@ -36,4 +36,6 @@ Peaks are compared over the first 3 epochs. stoker then goes on to epoch 20, and
 epoch's peak is at most 5% above the highest of those 3.
 
 To add a workload, extend `workloads.WORKLOADS`; to add a loader, `loaders.LOADERS`.
+
+`benchmarks.tuned` measures the settings that go beyond torch's, against other libraries too.
 """

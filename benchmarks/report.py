@@ -30,13 +30,13 @@ Speeds = Mapping[Case, Mapping[str, Speed]]
 Peaks = Mapping[Case, Mapping[str, Mapping[int, int]]]
 
 
-def setting() -> str:
+def setting(packages: Sequence[str] = PACKAGES) -> str:
     versions = [f"Python {platform.python_version()}"]
-    for package in PACKAGES:
+    for package in packages:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return (
-        f"- Hardware: {_processor()}, {_usable_cores()} cores, "
+        f"- Hardware: {_processor()}, {usable_cores()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{platform.system()} {platform.release()}\n"
         f"- Versions: {', '.join(versions)}"
@@ -59,10 +59,10 @@ def speed_table(speeds: Speeds, runs: int) -> str:
                 f"{speedup:.2f}x",
                 f"{min(speedups):.2f}-{max(speedups):.2f}",
                 f"{workload.target:g}x",
-                _verdict(speedup >= workload.target) if same_batches else "**batches differ**",
+                verdict(speedup >= workload.target) if same_batches else "**batches differ**",
             ]
         )
-    return _table(
+    return table(
         f"Samples per second; median of {runs} alternating run{'s' if runs > 1 else ''}.",
         ["Workload", "Workers", BASELINE, SUBJECT, "Speed-up", "Spread", "Target", "Met"],
         rows,
@@ -79,9 +79,9 @@ def first_batch_table(speeds: Speeds) -> str:
             (baseline.later_first_batch, subject.later_first_batch),
         ):
             met = ours <= theirs + FIRST_BATCH_ALLOWANCE
-            row += [f"{theirs * 1000:,.1f}", f"{ours * 1000:,.1f}", _verdict(met)]
+            row += [f"{theirs * 1000:,.1f}", f"{ours * 1000:,.1f}", verdict(met)]
         rows.append(row)
-    return _table(
+    return table(
         "Milliseconds to the first batch, from a new loader (cold) and in later epochs. "
         f"Target: at most {BASELINE}'s plus {FIRST_BATCH_ALLOWANCE * 1000:.0f}.",
         [
@@ -101,12 +101,12 @@ def memory_table(peaks: Peaks) -> str:
         rows.append(
             [
                 *(f"`{case.workload.name}`", case.workers),
-                *(_mebibytes(theirs), _mebibytes(ours), _verdict(ours <= theirs)),
+                *(_mebibytes(theirs), _mebibytes(ours), verdict(ours <= theirs)),
                 *(_mebibytes(early), _mebibytes(last)),
-                _verdict(last <= ours * (1 + FLAT_ALLOWANCE)),
+                verdict(last <= ours * (1 + FLAT_ALLOWANCE)),
             ]
         )
-    return _table(
+    return table(
         "Peak memory of all processes in MiB (PSS plus shared buffers), over the first "
         f"{EARLY_EPOCHS} epochs and in single epochs. Targets: at most {BASELINE}'s, and at most "
         f"{FLAT_ALLOWANCE:.0%} above that early peak in epoch {ALL_EPOCHS}.",
@@ -122,13 +122,13 @@ def _early_peak(by_epoch: Mapping[int, int]) -> int:
     return max(peak for epoch, peak in by_epoch.items() if epoch <= EARLY_EPOCHS)
 
 
-def _table(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     alignment = ["---", "---", *["---:"] * (len(header) - 2)]
     lines = (f"| {' | '.join(cells)} |" for cells in (header, alignment, *rows))
     return "\n".join([caption, "", *lines])
 
 
-def _verdict(met: bool) -> str:
+def verdict(met: bool) -> str:
     return "yes" if met else "**no**"
 
 
@@ -144,6 +144,6 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _usable_cores() -> int | None:
+def usable_cores() -> int | None:
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
