@@ -14,7 +14,7 @@ from benchmarks.tuned.results import Result
 COLUMNS = 4
 BASELINE_COLOUR, PEER_COLOUR, SUBJECT_COLOUR, LIMIT_COLOUR = "#999", "#7ba3c9", "#d9531e", "#555"
 # A limit further out than this, relative to the longest bar, would squash the bars.
-LIMIT_REACH = 1.6
+LIMIT_REACH = 2.2
 
 
 def load(paths: Sequence[Path]) -> list[Result]:

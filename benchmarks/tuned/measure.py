@@ -1,13 +1,14 @@
 """Measure one row: its limit, the screening, then runs in turns."""
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from benchmarks.loaders import SUBJECT
 from benchmarks.tuned import peers
 from benchmarks.tuned.datasets import Stamped
+from benchmarks.tuned.forked import CallError
 from benchmarks.tuned.loop import Expected, Run
 from benchmarks.tuned.results import Entry, Result
 from benchmarks.tuned.screening import Screening
@@ -31,7 +32,7 @@ def measure(workload: Workload, runs: int, *, with_peers: bool) -> Result:
                 notes.append(f"{library}: not installed")
             elif best := screening.best_of_peer(library):
                 setups.append(best)
-        baseline, subject, *others = _time_in_turns(task, setups, runs)
+        baseline, subject, *others = _time_in_turns(task, setups, runs, notes)
     return Result(
         name=workload.name,
         title=f"{workload.title}; batch {workload.batch_size}",
@@ -50,19 +51,36 @@ def _read(workload: Workload, dataset: Any) -> Expected:
     return Expected(tuple(dataset[0][0].shape), sums or None)
 
 
-def _time_in_turns(task: Task, setups: Sequence[Setup], runs: int) -> list[Entry]:
+def _time_in_turns(task: Task, setups: Sequence[Setup], runs: int, notes: list[str]) -> list[Entry]:
+    workload = task.workload
     with ExitStack() as stack:
         trainers = [stack.enter_context(closing(Trainer(task, setup))) for setup in setups]
-        turns = [(t, Entry(t.setup.library, t.setup.settings)) for t in trainers]
-        for trainer in trainers:
-            _warm_up(task.workload, trainer)
+        entries = {t: Entry(t.setup.library, t.setup.settings) for t in trainers}
+        for trainer in list(trainers):
+            with _dropping_failed_peer(trainer, trainers, notes):
+                _warm_up(workload, trainer)
         for turn in range(runs):
-            for trainer, entry in reversed(turns) if turn % 2 else turns:
-                if run := _timed_run(task.workload, trainer, turn):
-                    entry.rates.append(run.rate(from_iter=entry.library == SUBJECT))
-                    entry.first_batches.append(run.arrivals[0])
-                    entry.unevenness.append(run.unevenness)
-    return [entry for _, entry in turns]
+            for trainer in trainers[:: -1 if turn % 2 else 1]:
+                with _dropping_failed_peer(trainer, trainers, notes):
+                    if run := _timed_run(workload, trainer, turn):
+                        entry = entries[trainer]
+                        entry.rates.append(run.rate(from_iter=entry.library == SUBJECT))
+                        entry.first_batches.append(run.arrivals[0])
+                        entry.unevenness.append(run.unevenness)
+    return [entry for entry in entries.values() if entry.rates]
+
+
+@contextmanager
+def _dropping_failed_peer(
+    trainer: Trainer, trainers: list[Trainer], notes: list[str]
+) -> Iterator[None]:
+    try:
+        yield
+    except CallError as error:
+        if trainer.setup.library not in peers.MODULES:
+            raise
+        trainers.remove(trainer)
+        notes.append(f"**while timed**, {error}")
 
 
 def _warm_up(workload: Workload, trainer: Trainer) -> None:
