@@ -1,6 +1,7 @@
 """Checks that apply to every test: nothing leaks, and nothing warns unless the test expects it."""
 
 import pytest
+import torch
 
 from tests.support.events import Flag, Journal
 from tests.support.leaks import Baseline
@@ -47,6 +48,15 @@ def route(request, monkeypatch):
         monkeypatch.setenv("STOKER_PORTABLE", "1")
     else:
         monkeypatch.delenv("STOKER_PORTABLE", raising=False)
+
+
+@pytest.fixture
+def one_torch_thread():
+    """On a busy machine, OpenMP's spinning takes longer than the tests themselves."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

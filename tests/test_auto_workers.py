@@ -22,6 +22,8 @@ from tests.support.messages import assert_mentions, warns_once
 from tests.support.processes import die, linux_only
 from tests.support.schedules import run_by_sample, split_into
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 ENDLESS = 10**6
 
 

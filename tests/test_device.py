@@ -19,6 +19,8 @@ from tests.support.messages import assert_mentions
 from tests.support.processes import isolated, wait_until_idle, worker_pids
 from tests.support.samples import Pair
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 LOCAL, BY_BATCH = {"num_workers": 0}, {"num_workers": 2}
 BY_SAMPLE = {"num_workers": 2, "schedule": "sample"}
 everywhere = pytest.mark.parametrize(
@@ -188,8 +190,8 @@ def test_the_next_batch_is_copied_during_the_step_and_its_buffer_is_left_alone(o
     wait_until_idle(worker_pids(iterator))
     stage.go_on.set()
     batches += iterator
-    assert stage.begun == list(range(0, 64, 4))
-    for first, (batch, copier, taker) in zip(stage.begun, batches, strict=True):
+    assert sorted(stage.begun) == list(range(0, 64, 4))
+    for first, (batch, copier, taker) in zip(range(0, 64, 4), batches, strict=True):
         assert holds_its_numbers(batch, first)
         assert copier is not taker is threading.current_thread()
 

@@ -31,6 +31,8 @@ from tests.support.processes import die, wait_until_idle, worker_pids
 from tests.support.samples import build, recipes
 from tests.support.schedules import assert_any_count_agrees, run_by_sample, split_into
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 IMAGE_BYTES = 4 * int(np.prod(IMAGE))
 
 
@@ -171,9 +173,9 @@ def test_sums_have_the_same_last_bits_without_workers(place):
         return torch.rand(1_000_003).sum(), torch.get_num_threads()
 
     dataset, collate = (Computed(total, 4), None) if place == "dataset" else (Computed(), total)
-    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
     assert_any_count_agrees(dataset, batch_size=4, collate_fn=collate)
-    assert torch.get_num_threads() == threads
+    assert torch.get_num_threads() == 2
 
 
 class Padded(Computed):

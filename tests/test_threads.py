@@ -19,6 +19,8 @@ from tests.support.events import block_forever, eventually
 from tests.support.messages import assert_mentions, last_line_of, stoker_warnings, warns_once
 from tests.support.processes import die
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 
@@ -101,6 +103,7 @@ def native_threads(_=None):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_native_pools_are_capped_while_loading_and_not_during_the_step(workers):
+    torch.set_num_threads(2)
     before = native_threads()
     for batch in DataLoader(Computed(native_threads, 4), 2, num_workers=workers, threads=2):
         assert values(batch) == [1] * 6

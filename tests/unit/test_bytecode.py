@@ -71,13 +71,14 @@ def test_what_is_not(body, chain):
     ],
 )
 def test_whether_the_index_is_really_used(body, used):
-    assert (reading(body).real_uses["index"] > 0) is used
+    found = reading(body)
+    assert ("index" in found.selecting | found.returned) is used
 
 
 def test_an_index_that_is_only_handed_on_is_left_to_the_callee():
     found = reading("return self.load(1, index)")
-    assert found.handed_on == [("index", ("self", "load"), 1)]
-    assert not found.real_uses["index"]
+    assert found.handed_on == {("index", ("self", "load"), 1)}
+    assert "index" not in found.selecting
 
 
 def test_a_long_chain_is_cut():

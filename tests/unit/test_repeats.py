@@ -5,14 +5,18 @@ from stoker.scheduling.repeats import Repeats
 RECORDS = list(range(32))
 
 
-def verdict(*streams, ended=False):
+def verdict(*streams, ended=False, splits=False):
+    """A stream is of digests, or of numbers that stand for samples with one field."""
     repeats = Repeats(len(streams))
-    return [repeats.add(n, list(stream), ended=ended) for n, stream in enumerate(streams)][-1]
+    for worker, stream in enumerate(streams):
+        digests = [each if isinstance(each, tuple) else (each,) for each in stream]
+        told = repeats.add(worker, digests, splits=splits, ended=ended)
+    return told
 
 
 def test_it_is_told_only_once_every_worker_has_given_enough():
     repeats = Repeats(3)
-    told = [repeats.add(worker, [n], ended=False) for n in RECORDS for worker in range(3)]
+    told = [repeats.add(w, [(n,)], splits=False, ended=False) for n in RECORDS for w in range(3)]
     assert not any(told[:6]) and told[-1]
     assert told.index(True) % 3 == 2
 
@@ -38,3 +42,10 @@ def test_what_proves_nothing(streams, ended):
 def test_short_or_shuffled_streams_count_once_they_have_ended(streams):
     assert not verdict(*streams)
     assert verdict(*streams, ended=True)
+
+
+def test_one_field_alike_counts_unless_the_dataset_splits_itself():
+    augmented = [[(n, 100 * worker + n) for n in RECORDS] for worker in range(2)]
+    assert verdict(*augmented)
+    assert not verdict(*augmented, splits=True)
+    assert verdict(RECORDS, RECORDS, splits=True)
