@@ -12,7 +12,6 @@ import stoker
 from stoker import DataLoader, PerWorker
 from tests.support.compare import assert_same, generator_states, seed_everything, values
 from tests.support.datasets import Augmented, Computed, Stream, draws
-from tests.support.messages import stoker_warnings
 from tests.support.schedules import assert_any_count_agrees, run_by_sample, split_into
 
 SHARED = np.random.default_rng(0)
@@ -147,10 +146,9 @@ class Lazy(Computed):
         return self.generator.random()
 
 
-def test_a_generator_that_the_first_sample_makes_is_not_repeated_in_silence():
-    with stoker_warnings() as texts:
-        drawn = values(DataLoader(Lazy(size=64), 8, num_workers=2, schedule="sample"))
-    assert texts or len(set(drawn)) == 64
+def test_a_generator_that_the_first_sample_makes_is_seeded_too():
+    got, want = (run_by_sample(Lazy(size=64), workers, batch_size=8) for workers in (2, 0))
+    assert_same(got, want)
 
 
 def test_the_generators_of_per_worker_copies_are_seeded():
