@@ -37,12 +37,13 @@ class _Packet(NamedTuple):
 
 def pack(data: bytes, framing: Framing, name: str) -> bytes:
     """Whatever is unusual is decoded here in the worker, where its errors obey `on_error`."""
-    image, plan = image_decoding.prepare(data, framing)
-    is_jpeg = image_decoding.is_plain_jpeg(image) and data.endswith(jpeg.END)
+    source = image_decoding.Source(data)
+    plan = source.plan(framing)
+    is_jpeg = source.is_plain_jpeg and data.endswith(jpeg.END)
     if not is_jpeg:
-        data = image_decoding.render(data, image, plan).numpy().tobytes()
+        data = source.render(plan).numpy().tobytes()
     title = os.fsencode(name)
-    pixels = image.width * image.height
+    pixels = source.size[0] * source.size[1]
     return _HEADER.pack(_MAGIC, *plan.box, *plan[1:], is_jpeg, pixels, len(title)) + title + data
 
 
@@ -105,8 +106,7 @@ class DecodeBatch:
             for row, packet in group.items():
                 data = packet.data.numpy().tobytes()
                 with reading(packet.name):
-                    image = image_decoding.open_image(data)
-                    batch[row] = image_decoding.render(data, image, packet.plan)
+                    batch[row] = image_decoding.Source(data).render(packet.plan)
             return
         for (row, packet), decoded in zip(group.items(), images, strict=True):
             batch[row] = _frame(decoded, packet.plan)

@@ -48,28 +48,73 @@ def require_decoders() -> None:
 
 
 def decode(data: bytes, framing: Framing) -> torch.Tensor:
-    image, plan = prepare(data, framing)
-    return render(data, image, plan)
+    source = Source(data)
+    return source.render(source.plan(framing))
 
 
-def prepare(data: bytes, framing: Framing) -> tuple[Image, Plan]:
-    """Reads only the header, where the format allows, and makes the sample's random draws."""
-    image = open_image(data)
-    with _as_damage():
-        if image.format == "PNG":
-            # Decoding alone checks no checksum.
-            image.verify()
-            image = open_image(data)
-        if not is_plain_jpeg(image):
-            # Some formats keep the orientation after the pixels, and some apply it as they load.
-            image.load()
-    orientation = 1
-    with suppress(Exception):  # the pixels are none the worse for broken metadata
-        orientation = int(image.getexif().get(_ORIENTATION, 1))
-    return image, framing.plan(image.size, orientation, rng() if framing.is_random else None)
+class Source:
+    """An image file. Of an ordinary JPEG only the header is read until it is rendered."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._header = jpeg.read_header(data)
+        self._image: Image | None = None
+        self._orientation = 1
+        if self._header is None or self._header.has_metadata:
+            self._image = self._open()
+            with suppress(Exception):  # the pixels are none the worse for broken metadata
+                self._orientation = int(self._image.getexif().get(_ORIENTATION, 1))
+        self.size = self._header.size if self._header else self._opened().size
+        _check_size(*self.size)
+
+    @property
+    def is_plain_jpeg(self) -> bool:
+        return self._header is not None
+
+    def plan(self, framing: Framing) -> Plan:
+        """Makes the sample's random draws."""
+        return framing.plan(self.size, self._orientation, rng() if framing.is_random else None)
+
+    def render(self, plan: Plan) -> torch.Tensor:
+        pixels, factor = None, 1
+        if self._header and not _pillow("ImageFile").LOAD_TRUNCATED_IMAGES:
+            factor = jpeg.reduction(plan.shrinkage, self.size)
+            pixels = jpeg.decode(self._data, self._header, factor, math.ceil(plan.box[3]))
+        if pixels is None:
+            with _as_damage():
+                pixels, factor = _rgb(self._opened()), 1
+        left, top, right, bottom = plan.box
+        box = left / factor, top / factor, right / factor, bottom / factor
+        pixels = _resize(pixels, box, plan.width, plan.height)
+        planes = pixels.transpose(2, 1, 0) if plan.transpose else pixels.transpose(2, 0, 1)
+        planes = planes[:, :: -1 if plan.upside_down else 1, :: -1 if plan.mirror else 1]
+        # Memory of torch's own lets the loader move it straight into the batch.
+        result = torch.empty(planes.shape, dtype=torch.uint8, device="cpu")
+        np.copyto(result.numpy(), planes)
+        return result
+
+    def _opened(self) -> Image:
+        return self._open() if self._image is None else self._image
+
+    def _open(self) -> Image:
+        image = _identify(self._data)
+        with _as_damage():
+            if image.format == "PNG":
+                # Decoding alone checks no checksum.
+                image.verify()
+                image = _identify(self._data)
+            if self._header is None:
+                # Some formats keep the orientation after the pixels; some apply it as they load.
+                image.load()
+        return image
 
 
-def open_image(data: bytes) -> Image:
+@functools.cache
+def _pillow(module: str) -> Any:
+    return require(f"PIL.{module}", "images")
+
+
+def _identify(data: bytes) -> Image:
     from PIL import Image, UnidentifiedImageError
 
     if not data:
@@ -82,42 +127,20 @@ def open_image(data: bytes) -> Image:
         raise _too_large(cause(error).partition(" exceeds")[0].lower()) from None
     except Exception as error:
         raise Damaged(f"the image is truncated or corrupt ({cause(error)})") from error
-    if image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf):
-        raise _too_large(f"its size, {image.width}x{image.height},")
+    _check_size(*image.size)
     return image
 
 
-def _too_large(size: str) -> Damaged:
-    from PIL import Image
+def _check_size(width: int, height: int) -> None:
+    if width * height > (_pillow("Image").MAX_IMAGE_PIXELS or math.inf):
+        raise _too_large(f"its size, {width}x{height},")
 
+
+def _too_large(size: str) -> Damaged:
     return Damaged(
-        f"{size} is past the limit of {Image.MAX_IMAGE_PIXELS:,} pixels. "
+        f"{size} is past the limit of {_pillow('Image').MAX_IMAGE_PIXELS:,} pixels. "
         "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS"
     )
-
-
-def is_plain_jpeg(image: Image) -> bool:
-    return image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
-
-
-def render(data: bytes, image: Image, plan: Plan) -> torch.Tensor:
-    from PIL import ImageFile
-
-    pixels, factor = None, 1
-    if is_plain_jpeg(image) and not ImageFile.LOAD_TRUNCATED_IMAGES:
-        factor = jpeg.reduction(plan.shrinkage, image.size)
-        pixels = jpeg.decode(data, image.size, factor, math.ceil(plan.box[3]))
-    if pixels is None:
-        with _as_damage():
-            pixels, factor = _rgb(image), 1
-    left, top, right, bottom = (edge / factor for edge in plan.box)
-    pixels = _resize(pixels, (left, top, right, bottom), plan.width, plan.height)
-    planes = pixels.transpose(2, 1, 0) if plan.transpose else pixels.transpose(2, 0, 1)
-    planes = planes[:, :: -1 if plan.upside_down else 1, :: -1 if plan.mirror else 1]
-    # Memory of torch's own lets the loader move it straight into the batch.
-    result = torch.empty(planes.shape, dtype=torch.uint8, device="cpu")
-    np.copyto(result.numpy(), planes)
-    return result
 
 
 @contextmanager

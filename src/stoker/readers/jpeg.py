@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from stoker.readers.faults import Damaged
 
 END = b"\xff\xd9"
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_PROGRESSIVE_FRAME = 0xC2
+_METADATA = 0xE1
 _START_OF_SCAN = 0xDA
 _BLOCK_ROWS = 16
 _LEAST_SIDE_REDUCED = 16
@@ -22,21 +25,45 @@ _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(d[0-79])")
 _HARMLESS_LEFT_OVER = 32
 
 
+class Header(NamedTuple):
+    size: tuple[int, int]
+    place_of_height: int | None  # None if the rows do not come in order
+    has_metadata: bool  # EXIF or XMP, which may hold an orientation
+
+
+def read_header(data: bytes) -> Header | None:
+    """None for all but ordinary 8-bit grey and colour JPEGs. It is much cheaper than Pillow's.
+
+    Segments are walked, not searched, because a thumbnail has a frame header too.
+    """
+    place, frame, has_metadata = 2, 0, False
+    while data.startswith(b"\xff\xd8") and place + 10 < len(data) and data[place] == 0xFF:
+        marker = data[place + 1]
+        if marker == _START_OF_SCAN and frame:
+            bits, height, width, channels = struct.unpack_from(">BHHB", data, frame + 4)
+            if bits != 8 or channels not in (1, 3) or not width * height:
+                break
+            in_order = data[frame + 1] in _SEQUENTIAL_FRAMES
+            return Header((width, height), frame + 5 if in_order else None, has_metadata)
+        if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
+            frame = place
+        has_metadata = has_metadata or marker == _METADATA
+        place += 1 if marker == 0xFF else 2 + (data[place + 2] << 8 | data[place + 3])
+    return None
+
+
 def reduction(shrinkage: float, stored: tuple[int, int]) -> int:
     """The scales between these have no SIMD code, and are slower than the full one."""
     most = min(shrinkage, min(stored) / _LEAST_SIDE_REDUCED)
     return next((factor for factor in (8, 4, 2) if factor <= most), 1)
 
 
-def decode(
-    data: bytes, stored: tuple[int, int], factor: int, rows: int
-) -> NDArray[np.uint8] | None:
+def decode(data: bytes, header: Header, factor: int, rows: int) -> NDArray[np.uint8] | None:
     """HWC RGB pixels of at least the first `rows` stored rows. None leaves the file to Pillow."""
-    width, height = stored
+    (width, height), place, _ = header
     # A spare block, since chroma is interpolated from the row below.
     rows = (rows // _BLOCK_ROWS + 2) * _BLOCK_ROWS
-    place = _place_of_height(data) if rows < height and data.endswith(END) else None
-    if place is not None:
+    if place is not None and rows < height and data.endswith(END):
         # libjpeg-turbo's bindings have no cropping, but it stops at the height that it is told.
         shorter = bytearray(data)
         shorter[place : place + 2] = rows.to_bytes(2, "big")
@@ -79,13 +106,3 @@ def _ends_too_early(data: bytes, complaint: str) -> bool:
     end = data.rfind(END)
     is_padding = len(set(data[end - _HARMLESS_LEFT_OVER : end])) == 1
     return not is_padding
-
-
-def _place_of_height(data: bytes) -> int | None:
-    """Segments are walked, not searched, because a thumbnail has a frame header too."""
-    place = 2
-    while place + 9 < len(data) and data[place] == 0xFF and data[place + 1] != _START_OF_SCAN:
-        if data[place + 1] in _SEQUENTIAL_FRAMES:
-            return place + 5
-        place += 2 + int.from_bytes(data[place + 2 : place + 4], "big")
-    return None

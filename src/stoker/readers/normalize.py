@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.readers.batches import map_leaves
+
+_VALUES_AT_ONCE = 1 << 16
 
 
 class Normalize:
@@ -57,4 +61,20 @@ class Normalize:
             on_device = self._scale.to(images.device, exact), self._shift.to(images.device, exact)
             self._on_device[images.device] = on_device
         scale, shift = self._on_device[images.device]
+        if images.is_cpu and exact == torch.float32 and images.is_contiguous():
+            return _on_cpu(images, scale, shift).to(self._dtype)
         return images.to(exact).mul_(scale).add_(shift).to(self._dtype)
+
+
+def _on_cpu(images: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    """A part at a time, while it is in the cache, and with no threads to compete with workers."""
+    pixels = images.numpy().reshape(math.prod(images.shape[:-3]), *images.shape[-3:])
+    # numpy asks for huge pages, and torch does not: faults would cost more than the arithmetic.
+    floats = np.empty(pixels.shape, np.float32)
+    step = max(1, _VALUES_AT_ONCE // max(1, math.prod(pixels.shape[1:])))
+    for start in range(0, len(pixels), step):
+        part = floats[start : start + step]
+        np.copyto(part, pixels[start : start + step])
+        part *= scale.numpy()
+        part += shift.numpy()
+    return torch.from_numpy(floats).view(images.shape)

@@ -86,11 +86,11 @@ def index(file: IO[bytes]) -> Arrays:
                 if first_fields.setdefault(key, field) != field:
                     scattered = key
             last, end = key, archive.offset
-        bounds.append(end)
         # This also reaches the checksum of a compressed stream.
         while rest := stream.read(1 << 20):
             if rest.strip(b"\0"):
                 raise Damaged(f"more data follows the end mark at byte {archive.offset:,}")
+        bounds.append(end)
     except (*STREAM_ERRORS, OSError) as error:
         if getattr(error, "errno", None):
             raise

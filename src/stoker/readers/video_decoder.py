@@ -42,15 +42,19 @@ class Decoder:
                 self._seek(key)
             frame = self._advance(target, stride)
             # Some keyframes cannot be started from, and only trying shows it.
-            back = 0
+            back, stops = 0, False
             while frame is None:
+                # A bad packet after the target takes with it the frames that were held back.
+                stops = bool(self._damage)
                 self._seek(start := max(-1, key - back))
+                if stops:
+                    self._packets = self._up_to(target, self._packets)
                 frame = self._advance(target, None)
                 if frame is None and (start == -1 or self._spoils(key)):
                     why = next(reversed(self._damage.values()), "the decoder leaves it out")
                     raise Damaged(f"the video is corrupt at or before frame {target} ({why})")
                 back = 2 * back + 1
-        self._last = target
+        self._last = None if stops else target
         return frame
 
     def _advance(self, target: int, stride: int | None) -> Any:
@@ -89,6 +93,14 @@ class Decoder:
                 number = int(frames[place]) if place < len(frames) else -1
                 if number >= (start.frame if start else 0):
                     self._damage[place] = cause(error)
+
+    def _up_to(self, target: int, packets: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        frames = self._index.frame_of_packet
+        for place, packet in packets:
+            yield place, packet
+            if place < len(frames) and frames[place] == target:
+                yield place + 1, None
+                return
 
     def _number(self, frame: Any) -> int:
         frames = self._index.frame_of_packet

@@ -152,7 +152,7 @@ def _with_delimiter(lines: list[tables.Line], path: str) -> tuple[list[tables.Li
         if 2 * sum(spaced) > len(texts):
             return [tables.Line(number, "\t".join(text.split())) for number, text in lines], "\t"
     numeric = [at for at, text in enumerate(texts) if tables.number(text) is not None]
-    if delimiter != "," or 2 * len(numeric) <= len(texts):
+    if delimiter != "," or 2 * len(numeric) <= len(texts) or texts[-1].endswith(","):
         return lines, delimiter
     # Each line is like 3,25: one number with a decimal comma, or two numbers.
     pairs = [texts[at].split(",") for at in numeric]
@@ -160,7 +160,7 @@ def _with_delimiter(lines: list[tables.Line], path: str) -> tuple[list[tables.Li
         return lines, ","
     if any(len(pair) != 2 or re.match("0[0-9]", pair[1]) or pair[0] == "-0" for pair in pairs):
         return lines, None
-    if numeric[0] and _is_heading(texts[numeric[0] - 1].strip('"')):
+    if numeric[0] and len(texts[numeric[0] - 1].split()) == 1:  # a header of one column
         return lines, None
     if len(pairs) > 2 and tables.is_row_counter([pair[0] for pair in pairs]):
         return lines, ","

@@ -1,0 +1,134 @@
+"""Photos to batches of 224x224 random resized crops, half of them mirrored."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+import stoker
+from benchmarks.photos import write_jpegs
+from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from stoker.readers import DecodeBatch, Images, Normalize
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def photos(folder: Path, runs: int) -> None:
+    write_photos(folder, 64, 1536, (500, 375), tiles=1)
+    _on_cpu(folder, runs, (500, 375), batch_size=64, target=2)
+
+
+def large_photos(folder: Path, runs: int) -> None:
+    write_photos(folder, 16, 256, (2000, 1500), tiles=4)
+    _on_cpu(folder, runs, (2000, 1500), batch_size=16, target=4)
+
+
+def gpu_photos(folder: Path, runs: int) -> None:
+    if not isolated(torch.cuda.is_available):
+        print("Not run: there is no CUDA device.")
+        return
+    write_photos(folder, 256, 65536, (500, 375), tiles=1)
+    options = {"batch_size": 256, "num_workers": 14}
+
+    def on_gpu(make_loader: Any, dataset: Any) -> float:
+        def batches() -> Iterator[Any]:
+            for images, _ in make_loader(dataset, shuffle=True, **options):
+                yield images.cuda(non_blocking=True)
+            torch.cuda.synchronize()
+
+        torch.zeros(1, device="cuda")
+        return rate(batches, len(dataset))
+
+    def ours(encoded: bool) -> float:
+        dataset = Images(folder, 224, "random", flip=True)
+        steps = transforms.Compose([DecodeBatch(), Normalize()] if encoded else [Normalize()])
+        loader = partial(stoker.DataLoader, device="cuda", batch_transform=steps)
+        return on_gpu(loader, dataset.encoded() if encoded else dataset)
+
+    theirs = partial(torch.utils.data.DataLoader, pin_memory=True)
+    contenders = {
+        "ImageFolder": lambda: on_gpu(theirs, _image_folder(folder, as_float=True)),
+        "Images": partial(ours, False),
+        "Images, nvJPEG": partial(ours, True),
+    }
+    rates = compete(contenders, runs, "Images/s")
+    compare(rates, "Images", "ImageFolder")
+    compare(rates, "Images, nvJPEG", "ImageFolder", 5)
+
+
+def write_photos(folder: Path, distinct: int, count: int, size: Any, tiles: int) -> None:
+    (folder / "0").mkdir()
+    write_jpegs(folder / "0", distinct, size, tiles)
+    for number in range(distinct, count):
+        os.link(folder / "0" / f"{number % distinct:04}.jpg", folder / "0" / f"{number:04}.jpg")
+
+
+def _on_cpu(folder: Path, runs: int, size: Any, batch_size: int, target: float) -> None:
+    options = {"batch_size": batch_size, "num_workers": WORKERS, "shuffle": True}
+
+    def theirs(as_float: bool) -> float:
+        dataset = _image_folder(folder, as_float)
+        return rate(lambda: torch.utils.data.DataLoader(dataset, **options), len(dataset))
+
+    def ours(as_float: bool) -> float:
+        dataset = Images(folder, 224, "random", flip=True)
+        last = Normalize(MEAN, STD) if as_float else None
+        return rate(
+            lambda: stoker.DataLoader(dataset, batch_transform=last, **options), len(dataset)
+        )
+
+    contenders = {
+        "ImageFolder, float": partial(theirs, True),
+        "Images, float": partial(ours, True),
+        "ImageFolder, uint8": partial(theirs, False),
+        "Images, uint8": partial(ours, False),
+        "SPDL, uint8": partial(_spdl, folder, size, batch_size),
+    }
+    rates = compete(contenders, runs, "Images/s")
+    compare(rates, "Images, float", "ImageFolder, float", target)
+    compare(rates, "Images, uint8", "ImageFolder, float")
+    compare(rates, "Images, uint8", "ImageFolder, uint8")
+    compare(rates, "Images, uint8", "SPDL, uint8", 1)
+
+
+def _image_folder(folder: Path, as_float: bool) -> ImageFolder:
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    floats = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+    steps += floats if as_float else [transforms.PILToTensor()]
+    return ImageFolder(folder, transforms.Compose(steps))
+
+
+def _spdl(folder: Path, size: tuple[int, int], batch_size: int) -> float:
+    """Its FFmpeg decoder and filters in its thread pipeline. Crops are drawn off the clock."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    blank, jobs = torch.empty(3, size[1], size[0]), []
+    for number, path in enumerate(sorted(folder.glob("*/*.jpg"))):
+        y, x, h, w = transforms.RandomResizedCrop.get_params(blank, (0.08, 1), (3 / 4, 4 / 3))
+        flip = "hflip," if number % 2 else ""
+        filters = f"crop={w}:{h}:{x}:{y},scale=224:224:flags=bilinear,{flip}format=rgb24"
+        jobs.append((str(path), filters))
+
+    def decode(job: tuple[str, str]) -> Any:
+        return spdl.io.decode_packets(spdl.io.demux_image(job[0]), filter_desc=job[1])
+
+    def batches() -> Iterator[Any]:
+        pipeline = (
+            PipelineBuilder()
+            .add_source(jobs)
+            .pipe(decode, concurrency=2 * WORKERS)
+            .aggregate(batch_size)
+            .pipe(lambda frames: spdl.io.to_torch(spdl.io.convert_frames(frames)))
+            .add_sink(4)
+            .build(num_threads=WORKERS)
+        )
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    return rate(batches, len(jobs))

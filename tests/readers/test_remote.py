@@ -1,0 +1,151 @@
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec.asyn
+import pytest
+import torch
+
+from stoker import DataLoader
+from stoker.readers import Images, TarShards, retries
+from tests.readers.data import class_of, encode, flat, number_of, numbered_tar, picture, write
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, loopback_only):
+    folder = tmp_path_factory.mktemp("served")
+    (folder / ".control").mkdir()
+    for number in range(1050):
+        write(folder / "many" / "ab"[number // 600] / f"{number:04}.png", flat(number))
+    for number in range(8):
+        write(folder / "few" / ("a b", "é")[number // 4] / f"{number} #+.PNG", flat(number))
+    write(folder / "few/é/.DS_Store", b"junk")
+    write(folder / "few/list.csv", "path;label\né/5 #+.PNG;7\n".encode())
+    write(folder / "photo.jpg", encode(picture()))
+    for number, mode in enumerate(["w", "w", "w:gz"]):
+        numbers = range(10 * number, 10 * number + 10)
+        write(folder / f"shards/{number}.tar", numbered_tar(numbers, mode))
+    # fsspec keeps one event loop for good, which is no leak of a test's.
+    fsspec.asyn.get_loop()
+    command = [sys.executable, str(Path(__file__).with_name("server.py"))]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=folder, **pipes) as process:
+        try:
+            address = f"http://127.0.0.1:{int(process.stdout.readline())}"
+            loopback_only.setenv("AWS_ENDPOINT_URL", address)
+            yield folder / ".control", address
+        finally:
+            process.kill()
+
+
+@pytest.fixture(autouse=True)
+def control(served, monkeypatch):
+    monkeypatch.setattr(retries, "PAUSES", (0.001,) * 7)
+    for file in served[0].iterdir():
+        file.unlink()
+    return served[0]
+
+
+@pytest.fixture(params=["http", "s3"])
+def root(request, served):
+    return served[1] if request.param == "http" else "s3://bucket"
+
+
+def fail(control, *faults):
+    for number, fault in enumerate(faults):
+        (control / f"fail-{number}").write_text(str(fault))
+
+
+def requests(control):
+    log = control / "log"
+    lines = log.read_text().splitlines() if log.exists() else []
+    log.write_text("")
+    return lines
+
+
+def numbers(loader):
+    return [number_of(image) for batch, _ in loader for image in batch]
+
+
+def test_a_long_listing_survives_failures(root, control):
+    fail(control, 503, "drop", 503)
+    images = Images(f"{root}/many")
+    assert (len(images), images.classes) == (1050, ["a", "b"])
+    assert [(number_of(images[i][0]), images[i][1]) for i in (0, 1049)] == [(0, 0), (1049, 1)]
+
+
+def test_images_in_workers_after_the_parent(root, control):
+    images = Images(f"{root}/few/")
+    assert images.classes == ["a b", "é"]
+    assert number_of(images[7][0]) == number_of(pickle.loads(pickle.dumps(images))[7][0]) == 7
+    for loader in (DataLoader, torch.utils.data.DataLoader):
+        fail(control, "drop", 503, 500, "drop", 429)
+        assert numbers(loader(images, 4, num_workers=2)) == list(range(8))
+    listed = Images(f"{root}/few/list.csv")
+    assert (number_of(listed[0][0]), listed[0][1]) == (5, 7)
+
+
+def test_the_reads_of_a_batch_overlap_and_its_crops_differ(root, control):
+    images = Images(f"{root}/few")
+    (control / "together").touch()
+    assert numbers(DataLoader(images, 4)) == list(range(8))
+    (control / "together").unlink()
+    ((crops, _),) = DataLoader(Images([f"{root}/photo.jpg"] * 4, 8, "random"), 4)
+    assert len(crops.unique(dim=0)) == 4
+
+
+def test_failures_name_their_cause(root, control):
+    images = Images([f"{root}/gone.png", f"{root}/photo.jpg"])
+    with pytest.raises(FileNotFoundError, match=r"image 0, .*gone\.png"):
+        images[0]
+    assert len(requests(control)) == 1
+    fail(control, 403)
+    with pytest.raises(PermissionError, match=r"photo\.jpg.*403"):
+        images[1]
+    fail(control, *[503] * 8)
+    with pytest.raises(ConnectionError, match=r"photo\.jpg: 8 attempts failed.*503"):
+        images[1]
+
+
+def test_tar_shards(root, control):
+    fail(control, "drop", 503, "drop")
+    reader = TarShards(f"{root}/shards/{{0..3}}.tar", class_of)
+    assert len(reader) == 31
+    with pytest.raises(FileNotFoundError, match=r"3\.tar"):
+        reader[30]
+    assert len(TarShards(f"{root}/shards/*.tar")) == 30
+    reader = TarShards(f"{root}/shards/", class_of)
+    requests(control)
+    assert reader.__getitems__(range(2, 8)) == list(range(2, 8))
+    assert sum("0.tar" in line for line in requests(control)) == 1
+    fail(control, "drop", 503)
+    loader = DataLoader(reader, 8, sampler=reader.sampler(), num_workers=2)
+    assert torch.cat(list(loader)).tolist() == list(reader.sampler())
+
+
+def test_a_server_that_ignores_ranges(served, control):
+    (control / "no-ranges").touch()
+    reader = TarShards(f"{served[1]}/shards/0.tar", class_of)
+    requests(control)
+    assert [reader[index] for index in (7, 2, 9)] == [7, 2, 9]
+    assert len(requests(control)) == 1
+
+
+def test_the_disk_cache_saves_requests_and_is_only_a_cache(root, control, cache, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "1M")
+    assert list(TarShards(f"{root}/shards/", class_of)) == list(range(30))
+    reader = TarShards(f"{root}/shards/", class_of)
+    requests(control)
+    assert list(reader) == list(range(30))
+    assert requests(control) == []
+    for entry in (cache / "downloads").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert list(TarShards(f"{root}/shards/", class_of)) == list(range(30))
+
+
+def test_the_disk_cache_is_bounded_across_workers(served, cache, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE_SIZE", "2KiB")
+    images = torch.utils.data.Subset(Images(f"{served[1]}/many"), range(96))
+    assert numbers(DataLoader(images, 16, num_workers=2)) == list(range(96))
+    assert 1000 < sum(file.stat().st_size for file in cache.glob("downloads/[!.]*")) <= 2048

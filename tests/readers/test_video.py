@@ -1,0 +1,154 @@
+import random
+
+import av
+import psutil
+import pytest
+import torch
+
+from stoker import DataLoader, StokerWarning
+from stoker.readers import Video
+from stoker.readers.video_decoder import Decoder
+from tests.readers.data import mean_error, straight_decode, write, write_video
+
+
+def x264(parameters):
+    return {"options": {"x264-params": f"keyint=12:scenecut=0:b-adapt=0:{parameters}"}}
+
+
+def codec(name, **options):
+    return {"codec": name, "options": {"g": "12", **options}}
+
+
+X265 = {"x265-params": "keyint=12:log-level=none:pools=none:frame-threads=1", "preset": "ultrafast"}
+KINDS = {
+    "b-frames.mp4": {},
+    "b-frames.mkv": {},
+    "b-frames.avi": {},
+    "b-frames.ts": {},
+    "b-frames.flv": {},
+    "raw.h264": {},
+    "narrow.mp4": {"size": (72, 50)},
+    "open-gop.mp4": x264("open-gop=1:bframes=3"),
+    "intra-refresh.mp4": x264("intra-refresh=1:bframes=0:ref=1"),
+    "interlaced.mp4": x264("tff=1"),
+    "variable-rate.mp4": {"times": [n * n // 4 + n for n in range(40)]},
+    "edit-list.mp4": {"times": list(range(-5, 35))},
+    "fragments.mp4": {"container_options": {"movflags": "frag_keyframe+empty_moov"}},
+    "10-bit.mp4": {"codec": "libx265", "options": X265, "pixels": "yuv420p10le", "size": (64, 64)},
+    "vp9.webm": codec("libvpx-vp9", deadline="realtime"),
+    "vp8.webm": codec("libvpx", **{"auto-alt-ref": "1", "lag-in-frames": "8"}),
+    "mpeg4.avi": codec("mpeg4", bf="2"),
+    "mpeg4.mp4": codec("mpeg4", bf="2"),
+    "mpeg2.mpg": codec("mpeg2video", bf="2"),
+    "mjpeg.mov": {**codec("mjpeg"), "pixels": "yuvj420p"},
+}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    options = {"movflags": "faststart"}
+    return write_video(tmp_path_factory.mktemp("video") / "v.mp4", 96, container_options=options)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_frame_i_is_frame_i_of_a_straight_decode(tmp_path, name):
+    path = write_video(tmp_path / name, **KINDS[name])
+    expected, video = straight_decode(path), Video(path)
+    assert len(video) == len(expected) == (35 if name == "edit-list.mp4" else 40)
+    order = list(range(len(video)))
+    for index in order[::-1] + order + random.Random(0).choices(order, k=60):
+        assert torch.equal(video[index], expected[index]), index
+
+
+def test_a_recording_that_starts_between_keyframes(tmp_path):
+    whole = write_video(tmp_path / "whole.mkv")
+    with av.open(str(whole)) as source, av.open(str(tmp_path / "cut.mkv"), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in [packet for packet in source.demux() if packet.size][5:]:
+            packet.stream = stream
+            target.mux(packet)
+    expected = straight_decode(tmp_path / "cut.mkv")
+    assert torch.equal(torch.stack(list(Video(tmp_path / "cut.mkv"))), expected)
+
+
+@pytest.mark.parametrize("rotation", [90, 180, -90])
+def test_rotation(tmp_path, rotation):
+    path = write_video(tmp_path / "v.mp4", 2, rotation=rotation)
+    assert torch.equal(Video(path)[1], straight_decode(path)[1].rot90(rotation // 90, (1, 2)))
+    assert Video(path, size=(10, 20))[1].shape == (3, 10, 20)
+
+
+def test_clips_stride_size_and_gray(path):
+    expected = straight_decode(path)
+    clips = Video([path, path], clip=4, stride=3)
+    assert len(clips) == 2 * 29
+    for index in [*range(58), 20, 3, 28, 9]:
+        assert torch.equal(clips[index], expected[::3][index % 29 :][:4])
+    assert torch.equal(Video(path, gray=True)[50], straight_decode(path, "gray")[50])
+    small = torch.nn.functional.avg_pool2d(expected[7].float(), 2)
+    assert mean_error(Video(path, size=(24, 32))[7], small) < 8
+    assert Video(path, clip=2, transform=len)[0] == 2
+
+
+def test_short_videos_are_reported(path, tmp_path):
+    short = write_video(tmp_path / "short.mp4", 3)
+    with pytest.raises(ValueError, match="has 3 frames, but a clip of 4 at stride 2 needs 7"):
+        Video(short, clip=4, stride=2)
+    with pytest.warns(StokerWarning, match=r"short\.mp4"):
+        assert len(Video([short, path], clip=4)) == 93
+
+
+@pytest.mark.parametrize(("shuffle", "most"), [(False, 1), (True, 4)])
+def test_the_sampler_seeks_at_most_once_a_block(path, monkeypatch, shuffle, most):
+    seeks, seek = [], Decoder._seek
+    monkeypatch.setattr(Decoder, "_seek", lambda self, key: (seeks.append(key), seek(self, key)))
+    video = Video(path, clip=3)
+    for index in video.sampler(shuffle):
+        video[index]
+    assert 1 <= len(seeks) <= most
+
+
+def test_many_files_keep_few_open(path):
+    links = [path.with_name(f"link{number}.mp4") for number in range(40)]
+    for link in links:
+        link.symlink_to(path)
+    video, before = Video(links, stride=96), psutil.Process().num_fds()
+    assert len(torch.stack(list(video)).unique(dim=0)) == 1
+    assert psutil.Process().num_fds() - before <= 12
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
+def test_a_truncated_video_gives_its_start_and_then_an_error(tmp_path, suffix):
+    options = {"movflags": "faststart"} if suffix == "mp4" else None
+    whole = write_video(tmp_path / f"whole.{suffix}", 96, container_options=options)
+    data = whole.read_bytes()
+    video = Video(write(tmp_path / f"cut.{suffix}", data[: len(data) * 2 // 3]))
+    good = len(video) - 1
+    assert 10 < good < 96
+    assert torch.equal(torch.stack([video[i] for i in range(good)]), straight_decode(whole)[:good])
+    with pytest.raises(OSError, match=rf"record {good}.*cut\.{suffix}.*truncated"):
+        video[good]
+
+
+def test_corruption_spoils_only_its_own_stretch(path, tmp_path):
+    data = bytearray(path.read_bytes())
+    with av.open(str(path)) as container:
+        key = [packet for packet in container.demux() if packet.is_keyframe][3]
+    data[key.pos : key.pos + key.size] = b"\x7f" * key.size
+    video, expected = Video(write(tmp_path / "bad.mp4", data)), straight_decode(path)
+    assert len(video) == 96
+    for index in range(96):
+        if 36 <= index < 48:
+            with pytest.raises(OSError, match=rf"frame {index}\) of .*bad\.mp4.*corrupt"):
+                video[index]
+        else:
+            assert torch.equal(video[index], expected[index])
+
+
+def test_workers_read_stretches_of_their_own(path):
+    video = Video(path, range(96), transform=lambda _: torch.utils.data.get_worker_info().id)
+    options = {"batch_size": 10, "num_workers": 2}
+    seen = {0: [], 1: []}
+    for workers, frames in DataLoader(video, sampler=video.sampler(False, **options), **options):
+        seen[int(workers[0])] += frames.tolist()
+    assert seen == {0: list(range(50)), 1: list(range(50, 96))}
