@@ -48,7 +48,10 @@ def show(value: object) -> str:
     """A repr of bounded length that cannot raise."""
     printer = reprlib.Repr()
     printer.maxstring = printer.maxother = 200
-    return printer.repr(value)
+    try:
+        return printer.repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
 
 
 def name_samples(keys: Sequence[object]) -> str:

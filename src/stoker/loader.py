@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe
 
-from stoker import options
+from stoker import options, torch_private
+from stoker.audit import bytecode
 from stoker.fetching.job import ErrorPolicy, Job, Threads
 from stoker.iteration import staging
 from stoker.iteration.iterator import Iterator
@@ -43,6 +44,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_limit: Bytes of batches in flight. None: half of the memory that is free.
     """
 
+    schedule: Literal["batch", "sample"] | None
+    threads: Threads
+    device: torch.device | None
+    batch_transform: Callable[[Any], Any] | None
+    on_error: ErrorPolicy
+    max_errors: int
+    max_restarts: int
+    stall_warning: float
+    memory_limit: int | None
+
     def __init__(
         self,
         dataset: Dataset[_T_co],
@@ -73,15 +84,22 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         stall_warning: float = 30.0,
         memory_limit: int | None = None,
     ) -> None:
-        self.schedule = schedule
-        self.threads = threads
-        self.device = device
-        self.batch_transform = batch_transform
-        self.on_error = on_error
-        self.max_errors = max_errors
-        self.max_restarts = max_restarts
-        self.stall_warning = stall_warning
-        self.memory_limit = memory_limit
+        self._options = options.Options(
+            schedule=schedule,
+            threads=threads,
+            device=device,
+            batch_transform=batch_transform,
+            on_error=on_error,
+            max_errors=max_errors,
+            max_restarts=max_restarts,
+            stall_warning=stall_warning,
+            memory_limit=memory_limit,
+        )
+        for name, value in self._options._asdict().items():
+            if _is_ours(type(self), name):
+                setattr(self, name, value)
+            else:
+                self._set_option(name, value)
         self._record = Record()
         super().__init__(
             dataset,
@@ -105,16 +123,17 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._check_dataset_kind()
 
     def _check_dataset_kind(self) -> None:
+        extra = self._options
         if isinstance(self.dataset, IterDataPipe | MapDataPipe):
-            ignored = self.device, self.batch_transform, self.memory_limit
-            if any(ignored) or (self.on_error, self.threads) != ("raise", 1) or self.schedule:
+            ignored = extra.device, extra.batch_transform, extra.memory_limit
+            if any(ignored) or (extra.on_error, extra.threads) != ("raise", 1) or extra.schedule:
                 raise ValueError(
                     "A DataPipe is loaded by torch's own iterator, which knows none of schedule, "
                     "threads, device, batch_transform, on_error and memory_limit."
                 )
         if isinstance(self.dataset, IterableDataset):
             for name, allowed in (("schedule", (None, "batch")), ("threads", (1, "auto"))):
-                if (value := getattr(self, name)) not in allowed:
+                if (value := getattr(extra, name)) not in allowed:
                     raise ValueError(
                         f"{name}={value!r} needs a map-style dataset: an iterable one gives its "
                         f"samples only one after another. Leave {name} out, or add __getitem__ "
@@ -122,7 +141,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                     )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, options.resolve(name, value))
+        if name == "num_workers":
+            value = options.resolve(name, value)
+        elif name in options.Options._fields and _is_ours(type(self), name):
+            value = self._set_option(name, value)
+        super().__setattr__(name, value)
+
+    def _set_option(self, name: str, value: Any) -> Any:
+        value = options.resolve(name, value)
+        self._options = self._options._replace(**{name: value})
+        return value
 
     def _get_iterator(self) -> Any:
         self._check_dataset_kind()
@@ -140,13 +168,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return iterator
 
     def _settings(self) -> Settings:
+        extra = self._options
         batched, is_stream = (
             self.batch_sampler is not None,
             isinstance(self.dataset, IterableDataset),
         )
         auto_workers = isinstance(self.num_workers, options.AutoWorkers)
-        by_sample = self.schedule == "sample" or (auto_workers and not (self.schedule or is_stream))
-        threads = 1 if is_stream else self.threads
+        by_sample = extra.schedule == "sample" or (
+            auto_workers and not (extra.schedule or is_stream)
+        )
+        threads = 1 if is_stream else extra.threads
         pin = staging.will_pin(self.pin_memory, self.pin_memory_device)
         job = Job(
             dataset=self.dataset,
@@ -154,15 +185,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             worker_init_fn=self.worker_init_fn,
             batched=batched,
             drop_last=self.drop_last,
-            on_error=self.on_error,
-            max_errors=self.max_errors,
+            on_error=extra.on_error,
+            max_errors=extra.max_errors,
             by_sample=by_sample,
             threads=threads,
             cores=cores.available() / max(1, self.num_workers) if threads == "auto" else 1,
         )
         return Settings(
             job=job,
-            sampler=self._index_sampler,
+            sampler=self.batch_sampler if batched else self.sampler,
             generator=self.generator,
             workers=int(self.num_workers),
             auto_workers=auto_workers and by_sample,
@@ -170,10 +201,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             persistent=self.persistent_workers and self.num_workers > 0,
             in_order=self.in_order,
             context=self.multiprocessing_context,
-            stage=staging.stage_for(options.resolve("device", self.device), pin=pin),
-            batch_transform=self.batch_transform,
-            memory_limit=None if self.memory_limit is None else int(self.memory_limit),
-            limits=Limits(self.timeout, self.stall_warning, self.max_restarts),
+            stage=staging.stage_for(extra.device, pin=pin),
+            batch_transform=extra.batch_transform,
+            memory_limit=None if extra.memory_limit is None else int(extra.memory_limit),
+            limits=Limits(self.timeout, extra.stall_warning, extra.max_restarts),
         )
 
     def stats(self) -> Stats:
@@ -191,11 +222,21 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """Stop the workers and free the buffers. Batches stay valid, and iter() starts anew."""
         for iterator in list(self._record.iterators):
             iterator._shutdown_workers()
-        self._iterator = None
+        torch_private.forget_iterator(self)
         self._record.free_slabs()
+        self._record.event_loops.close()
 
     def __enter__(self: _Loader) -> _Loader:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _is_ours(kind: type, name: str) -> bool:
+    """A subclass that was written for torch may have a `device` or `schedule` of its own."""
+    for subclass in kind.__mro__[: kind.__mro__.index(DataLoader)]:
+        codes = [getattr(member, "__code__", None) for member in vars(subclass).values()]
+        if name in vars(subclass) or any(bytecode.assigns(code, name) for code in codes if code):
+            return False
+    return True

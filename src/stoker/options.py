@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from stoker.errors import show
+from stoker.fetching.job import ErrorPolicy, Threads
 from stoker.fetching.progress import MOST_LANES
 from stoker.system import cores
+
+
+class Options(NamedTuple):
+    schedule: Literal["batch", "sample"] | None
+    threads: Threads
+    device: Any
+    batch_transform: Callable[[Any], Any] | None
+    on_error: ErrorPolicy
+    max_errors: int
+    max_restarts: int
+    stall_warning: float
+    memory_limit: int | None
 
 
 class _Rule(NamedTuple):

@@ -45,7 +45,7 @@ _CAUSES = (
         "Open it in the worker: stoker.PerWorker(YourDataset, ...).",
     ),
     (
-        r"threading\.py|queue|synchronize\.py|futures|[lL]ock|\.acquire\(|\.wait\(|\.join\(\)",
+        r"threading\.py|queue|synchronize\.py|futures|(?<![a-z])lock|Lock|\.acquire\(|\.wait\(|\.join\(\)",
         "It waits on a lock, a queue or a thread. Threads do not follow into workers, and a lock "
         "that was held at the fork stays held. Make them in the worker: "
         "stoker.PerWorker(YourDataset, ...), and check that no lock is taken twice.",

@@ -31,15 +31,30 @@ def pin(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)
 
 
+class WorkerInfo(_worker.WorkerInfo):
+    """torch's, which also notices if anything asks how many workers there are, or which this is."""
+
+    consulted = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "num_workers"):
+            WorkerInfo.consulted = True
+        return super().__getattribute__(name)
+
+
 def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
-    _worker._worker_info = _worker.WorkerInfo(
-        id=worker, num_workers=workers, seed=seed, dataset=dataset
-    )
+    WorkerInfo.consulted = False
+    _worker._worker_info = WorkerInfo(id=worker, num_workers=workers, seed=seed, dataset=dataset)
 
 
 def length_told(loader: DataLoader[Any]) -> int | None:
     """What an iterable dataset answered when len(loader) was last called."""
     return loader._IterableDataset_len_called
+
+
+def forget_iterator(loader: DataLoader[Any]) -> None:
+    """So that the next iter() of a persistent loader makes a new one."""
+    loader._iterator = None
 
 
 def owns_its_memory(tensor: torch.Tensor) -> bool:
@@ -73,8 +88,11 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
     torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
 
 
-def edit_count(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def edit_count(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """Changes when the tensor is replaced or written to. None if workers see its changes too."""
+    if tensor.layout is torch.strided and tensor.is_cpu and tensor.is_shared():
+        return None
+    return id(tensor), 0 if tensor.is_inference() else tensor._version
 
 
 def clear_worker_info() -> None:

@@ -1,7 +1,8 @@
 """Reads a function's bytecode for what it does to the things it names.
 
 Bytecode, because notebooks and `python -c` have no source file. The reading is linear and
-approximate: it follows a chain such as `self.shards[0].next()`, also through a local variable.
+approximate. It follows a chain such as `self.shards[0].next()`, also through a local variable, and
+it follows each argument into whatever is computed from it.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ import dis
 import functools
 import sys
 import types
-from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # A chain starts at a variable. Each later step is an attribute's name, or one of these.
 Chain = tuple[str, ...]
@@ -19,22 +21,42 @@ ITEM = "[]"
 STORE = "<store>"  # assigned to
 ADVANCE = "<advance>"  # assigned a value that is computed from itself
 ARGUMENT = "<argument>"  # used as a subscript, handed to a call, or returned
+ASKED = "<asked>"  # called with arguments
 NEXT = "<next>"
 LOOP = "<loop>"
+SUPER = "<super>"  # starts a chain, in place of a variable
 
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
-_TESTS = ("COMPARE_OP", "IS_OP")
 _CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW")
 _NO_EFFECT = ("PRECALL", "KW_NAMES", "NOP", "EXTENDED_ARG", "RESUME", "MAKE_CELL", "NOT_TAKEN")
+_ONLY_POPS = ("POP_", "JUMP", "END_", "DELETE_", "RAISE", "RERAISE", "RETURN")
+_OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "TO_BOOL", "IS_OP", "BUILD_", "FORMAT_", "CONVERT_")
+_CONVERSIONS = frozenset({"int", "abs", "str", "float", "tensor", "as_tensor", "isinstance"})
+_ASIDES = frozenset({"print", "is_tensor", "log", "debug", "info", "warn", "warning", "error"})
+_NEW_SUBSCRIPT = ("BINARY_OP", "[]")  # from Python 3.14
 _LONGEST_CHAIN = 8
 
 
 @dataclass
 class Reading:
     chains: set[Chain] = field(default_factory=set)
-    # Loads of each variable, less those that only test it, put it in an error, or hand it on.
-    real_uses: Counter[str] = field(default_factory=Counter)
-    handed_on: list[tuple[str, Chain, int]] = field(default_factory=list)  # to a callee, as nth
+    # What becomes of each argument. One that is only tested, logged or raised is in none of these.
+    selecting: set[str] = field(default_factory=set)  # is a subscript, or goes out of sight
+    returned: set[str] = field(default_factory=set)
+    handed_on: set[tuple[str, Chain, int]] = field(default_factory=set)  # to a callee, as its nth
+    passed: set[tuple[Chain, Chain, int]] = field(default_factory=set)  # likewise, any chain
+
+
+class _Value(NamedTuple):
+    chain: Chain | None = None
+    origins: frozenset[str] = frozenset()  # the arguments that it was computed from
+
+
+_UNKNOWN = _Value()
+
+
+def _computed(values: Iterable[_Value], chain: Chain | None = None) -> _Value:
+    return _Value(chain, frozenset().union(*(value.origins for value in values)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,165 +64,198 @@ def read(code: types.CodeType) -> Reading:
     return _Reader(code).run()
 
 
+def assigns(method: types.CodeType, attribute: str) -> bool:
+    """Whether a method sets this attribute of its `self`."""
+    named = attribute in method.co_names
+    return named and (*method.co_varnames[:1], attribute, STORE) in read(method).chains
+
+
+def loops(code: types.CodeType) -> Iterator[set[str]]:
+    """For each `while` loop, the names in its test and its body."""
+    steps = list(dis.get_instructions(code))
+    for step in steps:
+        if "JUMP" in step.opname and isinstance(step.argval, int) and step.argval <= step.offset:
+            body = [inner for inner in steps if step.argval <= inner.offset <= step.offset]
+            if all(inner.opname != "FOR_ITER" for inner in body[:2]):
+                yield {inner.argval for inner in body if isinstance(inner.argval, str)}
+
+
 class _Reader:
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
         self._reading = Reading()
-        self._stack: list[Chain | None] = []
-        self._aliases: dict[str, Chain] = {}
-        self._in_raise = False
+        self._stack: list[_Value] = []
+        arguments = code.co_varnames[: code.co_argcount]
+        self._locals = {name: _Value((name,), frozenset({name})) for name in arguments}
+        self._compared: list[tuple[Chain, frozenset[str]]] = []
         self._has_branched = False
-        self._overwritten: set[str] = set()
 
     def run(self) -> Reading:
-        instructions = list(dis.get_instructions(self._code))
-        starts = dict(dis.findlinestarts(self._code))
-        lines, line = [], None
-        for instruction in instructions:
-            line = starts.get(instruction.offset, line)
-            lines.append(line)
-        steps = list(zip(instructions, lines, strict=True))
-        raising = {line for step, line in steps if step.opname == "RAISE_VARARGS"}
-        assertions = {line for step, line in steps if "ASSERT" in step.opname}
-        for instruction, line in steps:
-            self._in_raise = line in raising or line in assertions
-            self._step(instruction)
+        reading = self._reading
+        for instruction in dis.get_instructions(self._code):
+            if instruction.opname not in _NO_EFFECT:
+                self._step(instruction)
         for constant in self._code.co_consts:
             if isinstance(constant, types.CodeType):
                 self._include(constant)
-        return self._reading
+        for chain, origins in self._compared:  # as in: while self.position < index
+            if (*chain, STORE) in reading.chains:
+                reading.selecting |= origins
+        return reading
 
     def _include(self, nested: types.CodeType) -> None:
-        inner = read(nested)
-        for root, *steps in inner.chains:
+        for root, *steps in read(nested).chains:
             if root not in nested.co_varnames:
-                self._reading.chains.add((*self._aliases.get(root, (root,)), *steps))
-        self._reading.real_uses.update(nested.co_freevars)
+                self._reading.chains.add((*(self._variable(root).chain or (root,)), *steps))
+        self._select(*map(self._variable, nested.co_freevars))
 
-    def _pop(self) -> Chain | None:
-        return self._stack.pop() if self._stack else None
+    def _variable(self, name: str) -> _Value:
+        return self._locals.get(name, _Value((name,)))
 
-    def _extend(self, chain: Chain | None, step: str) -> Chain | None:
-        if chain is None or len(chain) > _LONGEST_CHAIN:
-            return None
-        self._reading.chains.add((*chain, step))
-        return (*chain, step)
+    def _take(self, count: int) -> list[_Value]:
+        return [self._stack.pop() if self._stack else _UNKNOWN for _ in range(count)][::-1]
 
-    def _discount(self, chain: Chain | None) -> None:
-        if chain is not None and len(chain) == 1 and self._counts(chain[0]):
-            self._reading.real_uses[chain[0]] -= 1
+    def _extend(self, value: _Value, step: str) -> _Value:
+        if value.chain is None or len(value.chain) > _LONGEST_CHAIN:
+            return _Value(None, value.origins)
+        self._reading.chains.add((*value.chain, step))
+        return _Value((*value.chain, step), value.origins)
 
-    def _counts(self, name: str) -> bool:
-        return not self._in_raise and name not in self._overwritten
+    def _select(self, *values: _Value) -> None:
+        self._reading.selecting |= _computed(values).origins
 
     def _step(self, instruction: dis.Instruction) -> None:
-        name, argument = instruction.opname, instruction.argval
-        if name in _NO_EFFECT:
-            return
+        name, argument, stack = instruction.opname, instruction.argval, self._stack
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        names = argument if isinstance(argument, tuple) else (argument,)
         if name == "STORE_FAST_LOAD_FAST":
-            self._store(argument[0])
-            self._load(argument[1])
+            self._store(names[0])
+            self._load(names[1])
         elif name.startswith(_LOADS) and name != "LOAD_FAST_AND_CLEAR":
-            names = argument if isinstance(argument, tuple) else (argument,)
             for variable in names:
                 self._load(variable)
-            self._stack += [None] * (effect - len(names))
-        elif name in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"):
-            self._store(argument, local=name == "STORE_FAST")
+            stack += [_UNKNOWN] * (effect - len(names))
+        elif name.startswith(("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")):
+            for variable in names:
+                self._store(variable, local=name.startswith("STORE_FAST"))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            self._stack += [self._extend(self._pop(), argument)] + [None] * effect
+            stack += [self._extend(self._take(1)[0], argument)] + [_UNKNOWN] * effect
+        elif name == "LOAD_SUPER_ATTR":
+            self._take(3)
+            stack += [self._extend(_Value((SUPER,)), argument)] + [_UNKNOWN] * (effect + 2)
         elif name == "STORE_ATTR":
-            self._store_in(self._extend(self._pop(), argument), self._pop())
-        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
-            self._extend(self._pop(), ARGUMENT)
-            self._stack.append(self._extend(self._pop(), ITEM))
-        elif name in ("STORE_SUBSCR", "BINARY_SLICE"):
+            self._store_attribute(argument)
+        elif (
+            name.endswith(("_SUBSCR", "Y_SLICE", "E_SLICE"))
+            or (name, instruction.argrepr) == _NEW_SUBSCRIPT
+        ):
             self._subscript(name)
-        elif name.startswith(("BINARY_", "INPLACE_")):
-            right, left = self._pop(), self._pop()
-            operand = left if left is not None and len(left) > 1 else right
-            self._stack.append(operand if operand is not None and len(operand) > 1 else None)
-        elif name in _TESTS:
-            self._discount(self._pop())
-            self._discount(self._pop())
-            self._stack.append(None)
         elif name in _CALLS:
             self._call(instruction, effect)
         else:
-            self._shuffle(instruction, effect)
+            self._compute(instruction, effect)
 
     def _load(self, name: str) -> None:
-        if self._counts(name):
-            self._reading.real_uses[name] += 1
         self._reading.chains.add((name,))
-        self._stack.append(self._aliases.get(name, (name,)))
+        self._stack.append(self._variable(name))
 
     def _store(self, name: str, *, local: bool = True) -> None:
-        value = self._pop()
-        if not self._has_branched:
-            self._overwritten.add(name)
-        if value is not None and len(value) > 1:
-            self._aliases[name] = value
-        else:
-            self._aliases.pop(name, None)
+        (value,) = self._take(1)
+        sources = [value, self._variable(name)] if self._has_branched else [value]
+        is_alias = value.chain is not None and len(value.chain) > 1
+        self._locals[name] = _computed(sources, value.chain if is_alias else (name,))
         if not local:
-            self._extend((name,), STORE)
+            self._extend(_Value((name,)), STORE)
 
-    def _store_in(self, target: Chain | None, value: Chain | None) -> None:
+    def _store_attribute(self, name: str) -> None:
+        value, owner = self._take(2)
+        target = self._extend(owner, name)
         self._extend(target, STORE)
-        if target == value:
+        self._select(value)
+        if target.chain == value.chain:
             self._extend(target, ADVANCE)
 
     def _subscript(self, name: str) -> None:
-        for _ in range(2 if name == "BINARY_SLICE" else 1):
-            self._extend(self._pop(), ARGUMENT)
-        container = self._pop()
-        if name == "BINARY_SLICE":
-            self._stack.append(container)
-        else:
+        container, *keys = self._take(3 if name.endswith("_SLICE") else 2)
+        self._select(*keys)
+        for key in keys:
+            self._extend(key, ARGUMENT)
+        if name.startswith("STORE_"):
             self._extend(container, "__setitem__")
-            self._pop()
+            self._select(*self._take(1))
+        elif name != "DELETE_SUBSCR":
+            self._stack.append(self._extend(container, ITEM))
 
     def _call(self, instruction: dis.Instruction, effect: int) -> None:
         count = instruction.arg or 0
         if sys.version_info[:2] == (3, 11):  # which books the arguments on PRECALL
             effect -= count
-        taken = [self._pop() for _ in range(1 - effect)][::-1]
+        taken = self._take(1 - effect)
         if instruction.opname.endswith("_KW"):
             taken.pop()
         head, arguments = taken[: len(taken) - count], taken[len(taken) - count :]
-        callee = next(filter(None, head), None)
-        for place, chain in enumerate(arguments):
-            self._extend(chain, NEXT if callee == ("next",) and place == 0 else ARGUMENT)
-            if chain and callee and len(chain) == 1 and self._counts(chain[0]):
-                self._discount(chain)
-                self._reading.handed_on.append((chain[0], callee, place))
-        passes_through = callee in (("enumerate",), ("iter",)) and arguments
-        self._stack.append(arguments[0] if passes_through else None)
+        callee = next((value.chain for value in head if value.chain), ("",))
+        name = callee[-1]
+        if callee == ("super",):
+            self._stack.append(_Value((SUPER,)))
+        elif name in _ASIDES or name.endswith(("Error", "Exception", "StopIteration")):
+            self._stack.append(_computed(arguments))
+        elif callee in (("enumerate",), ("iter",)) and arguments:
+            self._stack.append(arguments[0])
+        elif name == "choice" and len(arguments) == 1:
+            self._stack.append(self._extend(arguments[0], ITEM))
+        elif name == "values" and len(callee) > 1:
+            self._stack.append(_computed(head, callee[:-1]))
+        else:
+            for place, value in enumerate(arguments):
+                self._extend(value, NEXT if callee == ("next",) and place == 0 else ARGUMENT)
+                self._extend(_Value(callee), ASKED)
+                if value.chain is not None:
+                    self._reading.passed.add((value.chain, callee, place))
+                if name not in _CONVERSIONS:
+                    self._reading.handed_on |= {(origin, callee, place) for origin in value.origins}
+            item = (*callee[:-1], ITEM) if name == "get" and arguments and callee[1:] else None
+            self._stack.append(_computed(taken if name in _CONVERSIONS else head, item))
 
-    def _shuffle(self, instruction: dis.Instruction, effect: int) -> None:
+    def _compute(self, instruction: dis.Instruction, effect: int) -> None:
         name, stack = instruction.opname, self._stack
         depth = {"DUP_TOP": 1, "ROT_TWO": 2}.get(name, instruction.arg or 0)
         self._has_branched |= "JUMP" in name or name == "FOR_ITER"
         if name in ("COPY", "DUP_TOP") and len(stack) >= depth:
             stack.append(stack[-depth])
-            if stack[-1] is not None and len(stack[-1]) == 1 and self._counts(stack[-1][0]):
-                self._reading.real_uses[stack[-1][0]] += 1
         elif name in ("SWAP", "ROT_TWO") and len(stack) >= depth:
             stack[-1], stack[-depth] = stack[-depth], stack[-1]
+        elif name == "RETURN_VALUE":
+            self._reading.returned |= self._extend(self._take(1)[0], ARGUMENT).origins
+        elif name.startswith(_ONLY_POPS):
+            self._take(max(0, -effect))
+        elif name == "COMPARE_OP":
+            left, right = self._take(2)
+            pairs = (left.chain, right.origins), (right.chain, left.origins)
+            self._compared += [(chain, origins) for chain, origins in pairs if chain]
+            stack.append(_computed([left, right]))
+        elif name.startswith(_OPERATORS):
+            self._operate(name, self._take(1 - effect))
         elif name in ("GET_ITER", "GET_YIELD_FROM_ITER"):
-            self._extend(self._pop(), LOOP)
-            stack.append(None)
-        elif effect > 0:
-            stack += [None] * effect
-        else:
-            taken = [self._pop() for _ in range(-effect)]
-            if name == "RETURN_VALUE":
-                self._extend(taken[0], ARGUMENT)
-            if not name.startswith(("POP_", "STORE_", "RETURN", "JUMP", "END_", "DELETE_")):
-                taken.append(self._pop())
-                stack.append(None)
-                if name.startswith(("BUILD_", "FORMAT_")):
-                    for chain in taken:
-                        self._extend(chain, ARGUMENT)
+            (iterable,) = self._take(1)
+            self._select(iterable)
+            self._extend(iterable, LOOP)
+            stack.append(_Value(iterable.chain and (*iterable.chain, ITEM)))
+        elif name == "FOR_ITER":
+            stack += stack[-1:] or [_UNKNOWN]
+        elif name.startswith(("LOAD_", "PUSH_")):
+            stack += [_UNKNOWN] * effect
+        else:  # not understood, so whatever it takes may be used for anything
+            taken = self._take(max(1, 1 - effect))
+            self._select(*taken)
+            stack += [_UNKNOWN] * (len(taken) + effect)
+
+    def _operate(self, name: str, operands: list[_Value]) -> None:
+        attributes = [value.chain for value in operands if value.chain and len(value.chain) > 1]
+        is_arithmetic = name.startswith(("BINARY_", "INPLACE_"))
+        if name.startswith("BUILD_"):
+            for value in operands:
+                self._extend(value, ARGUMENT)
+        # A sum stands for the attribute in it, so that `self.n = self.n + 1` is seen to advance.
+        chain = attributes[0] if is_arithmetic and attributes else None
+        self._stack.append(_computed(operands, chain))

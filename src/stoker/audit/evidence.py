@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import os
 import pickle
 import random
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.audit import graph
+from stoker import torch_private
+from stoker.audit import bytecode, graph
 from stoker.audit.provisions import own_generators
 from stoker.audit.rules import cursors
 from stoker.audit.scene import Scene
 from stoker.fetching import random_state
-from stoker.fetching.job import Job
+from stoker.scheduling.repeats import Digest
 from stoker.transport.packing import is_plain
 
 _MOST_DIGESTS = 256
@@ -31,55 +31,99 @@ _DRAWS_SEARCHED = 20_000
 
 @dataclass
 class Evidence:
-    digests: list[int] = field(default_factory=list)
+    digests: list[Digest] = field(default_factory=list)
+    splits: bool = False  # the dataset or worker_init_fn may tell the workers apart
     # Per generator of the dataset's that was drawn from, marks that equal streams have in common.
     streams: dict[str, set[int]] = field(default_factory=dict)
     late_generators: dict[str, bytes] = field(default_factory=dict)  # made by the first sample
     cores: frozenset[int] | None = None
-    has_cursor: bool = False
+    has_cursor: bool = False  # so a replacement would repeat records
+    common_cursor: str | None = None  # one that every worker's copy starts at the same place
 
 
 class Witness:
     """Made once worker_init_fn has run, since that is where users split and reseed."""
 
-    def __init__(self, job: Job, inherited: Mapping[str, bytes]) -> None:
-        self._job = job
-        scene = Scene(job, loads_here=True)
+    def __init__(self, scene: Scene, inherited: Mapping[str, bytes]) -> None:
+        job = self._job = scene.job
         _put_back(scene.nodes, inherited)
-        # Seeded for each sample, generators have nothing to show, and nothing to hand on.
         nodes = Scene(job, loads_here=True).nodes if inherited else scene.nodes
+        # Seeded for each sample, generators have nothing to show, and nothing to hand on.
         self.generators = {} if job.by_sample else own_generators(nodes)
-        self._undrawn = {name: copy.deepcopy(found) for name, found in self.generators.items()}
-        self._may_repeat = job.is_stream or any(reader.ignores_key for reader in scene.readers)
-        self._digests_wanted = _MOST_DIGESTS if self._may_repeat else 0
-        self._first: Evidence | None = Evidence(
-            cores=frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
-            has_cursor=next(cursors.find(scene), None) is not None,
+        self._undrawn = {
+            name: random_state.clone(generator)
+            for name, generator in self.generators.items()
+            if not _is_meant_to_agree(scene, generator)
+        }
+        verbs = {v for r in scene.readers for t in r.trace.touches.values() for v in t.verbs}
+        in_turn = any(r.ignores_key for r in scene.readers) or verbs & cursors.STEPPING - {"read"}
+        self._digests_wanted = _MOST_DIGESTS if job.is_stream or in_turn else 0
+        self._may_make_generators = not job.by_sample and (
+            bytecode.STORE in verbs or scene.code_names("setattr", "set_random_seed")
         )
+        init = scene.init_trace
+        stores = any(bytecode.STORE in touch.verbs for touch in init.touches.values())
+        self._init_splits = stores or "dataset" in init.names
+        cores = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        self._cursor: str | None = None
+        self._holders = _holders(nodes, self.generators)
+        self._pending: Evidence | None = Evidence(cores=cores)
+        with graph.best_effort():
+            self._pending.has_cursor = cursors.steps_through_something(scene)
+            self._cursor = next((touch.label for _, touch in cursors.find(scene)), None)
 
-    def after_batch(self, samples: Any) -> Evidence | None:
-        evidence, self._first = self._first, None
-        if evidence is not None and not self._job.by_sample:
-            self._adopt_late_generators(evidence)
-        if evidence is None and not self._digests_wanted and not self._undrawn:
+    def observe(self, samples: Any) -> None:
+        if self._digests_wanted and isinstance(samples, list | tuple):
+            wanted, self._pending = samples[: self._digests_wanted], self._pending or Evidence()
+            self._digests_wanted -= len(wanted)
+            with graph.best_effort():
+                self._pending.digests = [tuple(_field_digests(sample)) for sample in wanted]
+
+    def after_batch(self, *, ended: bool) -> Evidence | None:
+        evidence, self._pending = self._pending, None
+        for name, (holder, attribute) in self._holders.items():  # the dataset may make a new one
+            if random_state.is_generator(current := getattr(holder, attribute, None)):
+                self.generators[name] = current
+        if evidence is None and not (ended or self._undrawn):
             return None
         evidence = evidence or Evidence()
-        if isinstance(samples, list | tuple):
-            with contextlib.suppress(Exception):
-                evidence.digests = [digest(sample) for sample in samples[: self._digests_wanted]]
-            self._digests_wanted = max(0, self._digests_wanted - len(samples))
-        for name, start in list(self._undrawn.items()):
-            if random_state.get_state(start) != random_state.get_state(self.generators[name]):
-                evidence.streams[name] = _stream_marks(start, self.generators[name])
-                del self._undrawn[name]
+        evidence.splits = torch_private.WorkerInfo.consulted or self._init_splits
+        evidence.common_cursor = None if evidence.splits else self._cursor
+        evidence.splits |= not self._job.is_stream  # its keys differ
+        with graph.best_effort():
+            if self._may_make_generators:
+                self._may_make_generators = False
+                self._adopt_late_generators(evidence)
+            for name, start in list(self._undrawn.items()):
+                if random_state.get_state(start) != random_state.get_state(self.generators[name]):
+                    del self._undrawn[name]
+                    evidence.streams[name] = _stream_marks(start, self.generators[name])
         return evidence
 
     def _adopt_late_generators(self, evidence: Evidence) -> None:
-        for name, generator in own_generators(Scene(self._job, loads_here=True).nodes).items():
-            if name not in self.generators:
-                evidence.late_generators[name] = pickle.dumps(generator)
+        scene = Scene(self._job, loads_here=True)
+        for name, generator in own_generators(scene.nodes).items():
+            is_new, self.generators[name] = name not in self.generators, generator
+            if is_new and not _is_meant_to_agree(scene, generator):
                 evidence.streams[name] = {_state_mark(generator)}
-            self.generators[name] = generator
+            if is_new:
+                evidence.late_generators[name] = pickle.dumps(generator)
+
+
+def _holders(nodes: list[graph.Node], generators: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    wanted = set(map(id, generators.values()))
+    return {
+        node.path: (node.parent.value, node.step[1:])
+        for node in nodes
+        if id(node.value) in wanted and node.held and node.parent and isinstance(node.step, str)
+    }
+
+
+def _is_meant_to_agree(scene: Scene, generator: Any) -> bool:
+    """It is seeded while loading, or shuffles a stream that workers then divide."""
+    reseeded = any(r.trace.verbs_on(generator) & {"seed", "manual_seed"} for r in scene.readers)
+    shuffles = scene.code_names("shuffle", "permutation", "randperm", "sample")
+    return reseeded or (scene.job.is_stream and shuffles and scene.code_names("num_workers"))
 
 
 def _put_back(nodes: Sequence[graph.Node], generators: Mapping[str, bytes]) -> None:
@@ -98,8 +142,8 @@ def _state_mark(generator: Any) -> int:
 
 def _stream_marks(start: Any, current: Any) -> set[int]:
     """The state it is in, and the state it began in if it has run on from there unseeded."""
-    upcoming = _raw_draws(copy.deepcopy(current), 8)[2:6]
-    ran_on = upcoming.tobytes() in _raw_draws(copy.deepcopy(start), _DRAWS_SEARCHED).tobytes()
+    upcoming = _raw_draws(random_state.clone(current), 8)[2:6]
+    ran_on = upcoming.tobytes() in _raw_draws(random_state.clone(start), _DRAWS_SEARCHED).tobytes()
     return {_state_mark(current), *([_state_mark(start)] if ran_on else [])}
 
 
@@ -114,6 +158,12 @@ def _raw_draws(generator: Any, count: int) -> np.ndarray[Any, Any]:
     return np.asarray(getattr(generator, "bit_generator", generator).random_raw(count))
 
 
+def _field_digests(sample: Any) -> Iterator[int]:
+    is_record = isinstance(sample, Mapping | list | tuple)
+    fields = sample.values() if isinstance(sample, Mapping) else sample if is_record else [sample]
+    return map(digest, itertools.islice(fields, 32))
+
+
 def digest(value: Any, running: int = 0, depth: int = 4) -> int:
     """Equal for equal samples in any process. Large arrays are sampled."""
     if is_plain(value):
@@ -126,7 +176,7 @@ def digest(value: Any, running: int = 0, depth: int = 4) -> int:
     if isinstance(value, str | bytes):
         text = value if len(value) <= 1 << 16 else value[:: len(value) >> 15]
         return zlib.crc32(text if isinstance(text, bytes) else ascii(text).encode(), running)
-    if type(value) in graph.ATOMS:
+    if graph.is_atom(value):
         return zlib.crc32(repr(value).encode(), running)
     if hasattr(value, "getdata") and hasattr(value, "resize"):  # a Pillow image
         return zlib.crc32(value.resize((16, 16), 0).tobytes(), running)

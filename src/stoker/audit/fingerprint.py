@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import inspect
+import types
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -16,6 +21,12 @@ from stoker.fetching.random_state import is_generator
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _CHANGING = GIVING | (TAKING - {"get"}) | {bytecode.STORE, "__setitem__", "setdefault", "update"}
 _VALUES_SAMPLED = 256
+_MOST_MARKS = 2000
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers"}
+_CONFIGURATION_PACKAGES = frozenset(
+    {"builtins", "collections", "types", "argparse"}
+    | {"torch", "torchvision", "torchaudio", "albumentations"}
+)
 
 
 class Fingerprint:
@@ -26,63 +37,84 @@ class Fingerprint:
     def changed_attribute(self) -> str | None:
         """The path of an attribute that differs now, and that loading reads."""
         for path, (mark, node) in _take(self._dataset).items():
-            if self._marks.get(path, mark) != mark and _matters(node):
-                return path
+            with graph.best_effort():
+                is_new = path not in self._marks and self._shadows_a_default(node)
+                if (is_new or self._marks.get(path, mark) != mark) and _matters(node):
+                    return path
         return None
+
+    def _shadows_a_default(self, node: graph.Node) -> bool:
+        owner = getattr(node.parent, "value", None)
+        default = inspect.getattr_static(type(owner), str(node.step)[1:], property())
+        is_data = not hasattr(type(default), "__get__")
+        return (
+            is_data and len(self._marks) < _MOST_MARKS and _mark(default, 2) != _mark(node.value, 2)
+        )
 
 
 def _take(dataset: Any) -> dict[str, tuple[object, graph.Node]]:
     marks: dict[str, tuple[object, graph.Node]] = {}
+    configuration = set()
     for node in graph.walk({"dataset": dataset}):
-        if _is_configuration(node):
+        if (node.parent is None or id(node.parent) in configuration) and _is_configuration(node):
+            configuration.add(id(node))
+            path = node.path
             for name, value in graph.attributes(node.value).items():
-                child = graph.Node(value, node, f".{name}")
-                marks[child.path] = _mark(value, depth=2), child
+                if len(marks) < _MOST_MARKS and name not in _MODULE_INTERNALS:
+                    with graph.best_effort():
+                        mark = _mark(value, depth=2)
+                        marks[f"{path}.{name}"] = mark, graph.Node(value, node, f".{name}", True)
     return marks
 
 
 def _is_configuration(node: graph.Node) -> bool:
     """The dataset, its wrappers and its transforms, rather than the insides of a client or lock."""
-    for above in (node, *node.ancestors()):
-        kind = type(above.value)
-        if above.parent is not None and not above.step.startswith((".", "[")):
-            return False
-        library = str(kind.__module__).partition(".")[0]
-        plain = library in ("builtins", "collections", "types", "argparse") and kind is not type
-        transforms = library in ("torch", "torchvision", "torchaudio", "albumentations")
-        if graph.is_a(above.value, type) or not (plain or transforms or graph.is_users(kind)):
-            return False
-    return not is_generator(node.value) and not graph.is_a(node.value, (np.ndarray, torch.Tensor))
+    kind = type(node.value)
+    known = graph.package_of(kind) in _CONFIGURATION_PACKAGES
+    return node.held and (known or graph.is_users(kind)) and not is_generator(node.value)
 
 
 def _mark(value: Any, depth: int) -> object:
-    if type(value) in graph.ATOMS:
+    if graph.is_atom(value):
         return repr(value) if isinstance(value, float | complex) else value  # NaN equals itself
+    if graph.is_a(value, (np.generic, PurePath, torch.dtype, enum.Enum)):
+        return repr(value)
+    if graph.is_a(value, functools.partial):
+        return _mark([value.func, value.args, value.keywords], depth)
+    if graph.is_a(value, types.FunctionType):
+        cells = graph.variables(value) if depth else {}
+        settings = [cells.get(name) for name in value.__code__.co_freevars]
+        return value.__code__, [_mark(setting, 0) for setting in settings if graph.is_atom(setting)]
     if graph.is_a(value, torch.Tensor):
-        return None if value.is_shared() else (id(value), torch_private.edit_count(value))
-    if type(value) is np.ndarray and value.flags.owndata and not value.dtype.hasobject:
+        return torch_private.edit_count(value)
+    if type(value) is np.ndarray:
+        owner = value.base if type(value.base) is np.ndarray else value
+        if not owner.flags.owndata:  # perhaps memory that the workers share
+            return value.shape
         step = max(1, value.size // _VALUES_SAMPLED)
         return value.shape, value.flat[::step].tobytes()
-    if graph.is_a(value, (list, tuple, dict, set, frozenset)):
-        items = graph.probe(value) if depth else []
-        return len(value), [(_mark(key, 0), _mark(item, depth - 1)) for key, item in items]
-    return getattr(value, "__code__", None) if callable(value) else None, id(type(value))
+    if graph.is_a(value, graph.CONTAINERS):
+        items = graph.probe(value)[: 64 if depth == 2 else 3 * depth]
+        return graph.size(value), [(_mark(key, 0), _mark(item, depth - 1)) for key, item in items]
+    return id(type(value))
 
 
 def _matters(node: graph.Node) -> bool:
     """Not if loading never reads it, or changes it itself, as it does a cache or a counter."""
     for child in (node, *node.ancestors()):
         owner = None if child.parent is None else child.parent.value
-        if child.step.startswith(".") and any(methods(owner, name) for name in _ENTRY_POINTS):
+        if isinstance(child.step, str) and any(methods(owner, name) for name in _ENTRY_POINTS):
             trace = Trace.of_methods(owner, "", *_ENTRY_POINTS)
             touch = trace.touches.get((id(owner), child.step[1:]))
             if touch is None:
                 # A library base class may read it where the trace cannot follow.
-                if "super" not in trace.names:
+                if trace.names.isdisjoint({"super", *_ENTRY_POINTS}):
                     return False
             elif touch.verbs & _CHANGING:
                 return False
-            changed = trace.touches.get((id(getattr(node.parent, "value", None)), node.step[1:]))
+            changed = trace.touches.get(
+                (id(getattr(node.parent, "value", None)), str(node.step)[1:])
+            )
             if changed is not None and changed.verbs & _CHANGING:
                 return False
     return True

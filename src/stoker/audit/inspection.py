@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stoker.audit import graph
 from stoker.audit.rules import captures, connections, cursors, executors, feeders, files
-from stoker.audit.scene import Hazard, Repair, Scene
+from stoker.audit.scene import Finding, Hazard, Repair, Scene
 from stoker.fetching.job import Job
 
 # These hold however a worker is started.
@@ -24,10 +25,17 @@ class Audit:
 def inspect(job: Job, workers: int, *, forking: bool) -> Audit:
     scene = Scene(job, workers)
     rules = (*_RULES, *(_FORK_RULES if forking else ()))
-    findings = [finding for rule in rules for finding in rule(scene)]
+    findings: list[Finding] = []
+    for rule in rules:
+        with graph.best_effort():
+            for finding in rule(scene):
+                findings.append(finding)
+    has_helper_threads = False
+    with graph.best_effort():
+        has_helper_threads = feeders.has_helper_threads(scene)
     hazards = [found for found in findings if isinstance(found, Hazard) and found.limit < workers]
     return Audit(
         hazard=min(hazards, key=lambda hazard: hazard.limit, default=None),
         repairs=tuple(found for found in findings if isinstance(found, Repair)),
-        has_helper_threads=feeders.has_helper_threads(scene),
+        has_helper_threads=has_helper_threads,
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
-from stoker.audit import graph
+from stoker.audit import bytecode, graph
 from stoker.audit.scene import Scene, roots
 from stoker.fetching import random_state
 from stoker.fetching.copies import Copies
@@ -24,19 +26,72 @@ def own_generators(nodes: list[graph.Node]) -> dict[str, Any]:
     }
 
 
+def named_globals(job: Job) -> list[tuple[str, str, Any]]:
+    """The module, name and value of each global datum that the user's loading code names."""
+    found = {}
+    for node in graph.walk(roots(job)):
+        if graph.is_a(node.value, types.FunctionType) and graph.is_users(node.value):
+            scope = node.value.__globals__
+            for name, value in graph.variables(node.value).items():
+                alias, _, name = name.rpartition(".")
+                home = vars(scope[alias]) if alias else scope
+                is_code = graph.is_a(value, (type, types.FunctionType, types.ModuleType))
+                if not is_code and name in home and home.get("__name__") in sys.modules:
+                    found[home["__name__"], name] = home[name]
+    return [(*place, value) for place, value in found.items()]
+
+
 def copy_builder(job: Job) -> Callable[[], object]:
     """Builds the calling thread's copy of each PerWorker in the job."""
-    found = [node.value for node in graph.walk(roots(job)) if type(node.value) is Copies]
+    nodes = graph.walk(roots(job)) if Copies.in_use else []
+    found = [node.value for node in nodes if type(node.value) is Copies]
     return lambda: [copies.get() for copies in found]
 
 
+def _pipelines(scene: Scene) -> list[graph.Node]:
+    """albumentations keeps its generators to itself, and replaces them when it is seeded."""
+    return [node for node in scene.nodes if hasattr(type(node.value), "set_random_seed")]
+
+
+def _seedable(scene: Scene) -> dict[str, Any]:
+    inside = {id(node.value) for node in _pipelines(scene)}
+    outside = scene.nodes
+    if inside:
+        outside = [n for n in outside if not any(id(a.value) in inside for a in n.ancestors())]
+    pipelines = {node.path: node.value for node in outside if id(node.value) in inside}
+    return {**own_generators(outside), **pipelines}
+
+
 def make_seeder(scene: Scene) -> Seeder:
-    # albumentations keeps its generators to itself, and replaces them when it is seeded.
-    pipelines = [node for node in scene.nodes if hasattr(type(node.value), "set_random_seed")]
-    inside = {id(node.value) for node in pipelines}
-    outside = [n for n in scene.nodes if not any(id(a.value) in inside for a in n.ancestors())]
-    own = own_generators(outside)
-    own.update({node.path: node.value for node in outside if id(node.value) in inside})
     names = {name.lower() for reader in scene.readers for name in reader.trace.names}
     suspect = any(word in name for name in names for word in _RANDOMNESS)
-    return Seeder(own, may_skip=not suspect and scene.job.threads == 1)
+
+    def look_again() -> dict[str, Any]:
+        return _seedable(Scene(scene.job, loads_here=True)) if bytecode.STORE in names else {}
+
+    return Seeder(_seedable(scene), look_again, may_skip=not suspect and scene.job.threads == 1)
+
+
+class DrawKeeper:
+    """Leaves the training process's generators as they were before a batch."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._recorder = random_state.Recorder(own_generators(scene.nodes))
+        self._pipelines = [vars(node.value) for node in _pipelines(scene)]
+        self._seeds: list[dict[str, Any]] = []
+
+    def save(self) -> None:
+        self._recorder.changes()
+        self._seeds = [
+            {
+                name: value
+                for name, value in attributes.items()
+                if "seed" in name or random_state.is_generator(value)
+            }
+            for attributes in self._pipelines
+        ]
+
+    def restore(self) -> None:
+        self._recorder.rewind()
+        for attributes, seeds in zip(self._pipelines, self._seeds, strict=True):
+            attributes.update(seeds)

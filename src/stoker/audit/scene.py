@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stoker.audit import graph
 from stoker.audit.graph import Node
-from stoker.audit.trace import Trace, ignores_key, methods
+from stoker.audit.trace import KeyUse, Trace, key_use, methods
 from stoker.fetching.job import Job
 
 _MOST_OF_A_CLASS = 4  # the parts of a ConcatDataset mostly behave alike
@@ -46,7 +47,11 @@ class Reader(NamedTuple):
     node: Node
     trace: Trace
     is_stream: bool
-    ignores_key: bool
+    key_use: KeyUse
+
+    @property
+    def ignores_key(self) -> bool:
+        return self.key_use is KeyUse.NONE
 
 
 def roots(job: Job) -> dict[str, Any]:
@@ -68,46 +73,43 @@ class Scene:
 
     @functools.cached_property
     def readers(self) -> list[Reader]:
+        """The datasets that the loader's own holds; not those that code merely names."""
         found = []
-        counts: dict[type, int] = {}
+        counts = Counter[int]()
         for node in self.nodes:
-            kind = type(node.value)
-            counts[kind] = counts.get(kind, 0) + 1
-            if counts[kind] <= _MOST_OF_A_CLASS and self._is_dataset(node):
-                is_stream = self.job.is_stream and bool(methods(node.value, "__iter__"))
-                names = _READING_METHODS[2:] if is_stream else _READING_METHODS[:2]
-                trace = Trace.of_methods(node.value, node.path, *names)
-                found.append(
-                    Reader(node, trace, is_stream, not is_stream and ignores_key(node.value))
-                )
+            counts[id(type(node.value))] += node.held
+            if node.held and counts[id(type(node.value))] <= _MOST_OF_A_CLASS:
+                with graph.best_effort():
+                    if any(methods(node.value, name) for name in _READING_METHODS[:3]):
+                        found.append(self._read(node))
         return found
 
-    @staticmethod
-    def _is_dataset(node: Node) -> bool:
-        """A dataset counts if the loader's own holds it; not one that code merely names."""
-        held = all(
-            above.step.startswith((".", "[")) and above.step != ".__class__"
-            for above in (node, *node.ancestors())
-            if above.parent is not None
-        )
-        readable = any(methods(node.value, name) for name in _READING_METHODS[:3])
-        return readable and held and node.path.startswith("dataset")
+    def _read(self, node: Node) -> Reader:
+        is_stream = self.job.is_stream and bool(methods(node.value, "__iter__"))
+        names = _READING_METHODS[2:] if is_stream else _READING_METHODS[:2]
+        trace = Trace.of_methods(node.value, node.path, *names)
+        return Reader(node, trace, is_stream, KeyUse.SELECTS if is_stream else key_use(node.value))
 
     @functools.cached_property
     def init_trace(self) -> Trace:
         trace = Trace()
-        trace.follow_callable(self.job.worker_init_fn, "worker_init_fn")
+        with graph.best_effort():
+            trace.follow_callable(self.job.worker_init_fn, "worker_init_fn")
         return trace
 
     @functools.cached_property
     def traces(self) -> list[Trace]:
         """All that a worker runs, as far as it can be followed."""
         collating = Trace()
-        collating.follow_callable(self.job.collate_fn, "collate_fn")
+        with graph.best_effort():
+            collating.follow_callable(self.job.collate_fn, "collate_fn")
         return [*(reader.trace for reader in self.readers), collating, self.init_trace]
 
     def verbs_on(self, value: Any) -> set[str]:
         return {verb for trace in self.traces for verb in trace.verbs_on(value)}
+
+    def verbs_on_items(self, container: Any) -> set[str]:
+        return {verb for trace in self.traces for verb in trace.verbs_on_items(container)}
 
     def code_names(self, *names: str) -> bool:
         return any(name in trace.names for trace in self.traces for name in names)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import inspect
 import types
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,9 +12,15 @@ from typing import Any
 
 from stoker.audit import bytecode, graph
 from stoker.audit.graph import is_a
+from stoker.errors import show
 
 _MOST_FUNCTIONS = 60
 _MISSING = object()
+FOLLOWED = "<followed>"  # handed to a function whose use of it is known
+_DRAWING = frozenset(
+    {"random", "rand", "randn", "randint", "randrange", "choice", "choices", "integers"}
+    | {"uniform", "normal", "multinomial", "urandom"}
+)
 
 
 @dataclass(eq=False)
@@ -23,12 +31,14 @@ class Touch:
     value: Any
     owner: Any  # None for a variable
     verbs: set[str] = field(default_factory=set)  # methods called on it, and bytecode's marks
+    asked: set[str] = field(default_factory=set)  # those of the methods that are given arguments
 
 
 class Trace:
     def __init__(self) -> None:
         self.touches: dict[tuple[int, str], Touch] = {}
         self.names: set[str] = set()
+        self.codes: list[types.CodeType] = []
         self._followed: set[tuple[int, int]] = set()
 
     @classmethod
@@ -51,6 +61,7 @@ class Trace:
                 self.follow(function, target, label)
 
     def follow(self, function: Any, owner: Any, label: str) -> None:
+        function = _undecorated(function)
         if not is_a(function, types.FunctionType) or not graph.is_users(function):
             return
         visit = id(function), id(owner)
@@ -59,22 +70,42 @@ class Trace:
         self._followed.add(visit)
         code = function.__code__
         bound = {code.co_varnames[0]: owner} if owner is not _MISSING and code.co_argcount else {}
-        if is_a(wrapped := vars(function).get("__wrapped__"), types.FunctionType):
-            self.follow(wrapped, owner, label)
         self.follow_code(code, graph.variables(function), bound, label)
 
     def follow_code(
         self, code: types.CodeType, variables: dict[str, Any], bound: dict[str, Any], label: str
     ) -> None:
         """`bound` holds `self`, and `variables` whatever else the code names."""
-        for chain in sorted(bytecode.read(code).chains):
+        self.codes.append(code)
+        reading, scope = bytecode.read(code), {**variables, **bound}
+        chains = set(reading.chains)
+        for argument, callee, place in reading.passed:
+            # What a helper does to its parameter, it does to what it was given.
+            if (helper := _resolve(callee, scope)) is not None:
+                function, place = helper[0], place + helper[1]
+                name = function.__code__.co_varnames[place : place + 1]
+                if place < function.__code__.co_argcount:
+                    inner = bytecode.read(function.__code__).chains
+                    chains |= {(*argument, *chain[1:]) for chain in inner if chain[:1] == name}
+                    chains.add((*argument, FOLLOWED))
+        for chain in sorted(chains):
             self.names.update(chain)
             root, *steps = chain
+            if steps and f"{root}.{steps[0]}" in variables:  # in a module of the user's
+                root, steps = f"{root}.{steps[0]}", steps[1:]
             if root in bound:
                 self._descend(bound[root], None, label, steps)
             elif root in variables and not is_a(variables[root], types.ModuleType):
                 touch = self._touch(None, root, root, variables[root])
                 self._descend(touch.value, touch, root, steps)
+
+    def follow_frame(self, frame: types.FrameType) -> None:
+        """Code that is under way: a thread's, or a generator's."""
+        module = types.SimpleNamespace(__module__=frame.f_globals.get("__name__"))
+        visit = id(frame.f_code), id(frame)
+        if graph.is_users(module) and visit not in self._followed:
+            self._followed.add(visit)
+            self.follow_code(frame.f_code, {**frame.f_globals, **frame.f_locals}, {}, "")
 
     def _touch(self, owner: Any, name: str, label: str, value: Any) -> Touch:
         key = id(value if owner is None else owner), name
@@ -84,11 +115,13 @@ class Trace:
         if not steps:
             if touch is not None and callable(value):
                 self.follow_callable(value, label)
+            elif is_a(value, types.GeneratorType) and value.gi_frame is not None:
+                self.follow_frame(value.gi_frame)
             return
         step, rest = steps[0], steps[1:]
         if step == bytecode.ITEM and is_a(value, (list, tuple, dict, deque)):
             for key, item in graph.probe(value)[:1]:
-                inner = self._touch(value, step, f"{label}[{key!r}]", item)
+                inner = self._touch(value, step, f"{label}[{show(key)}]", item)
                 self._descend(item, inner, inner.label, rest)
         elif (found := _attribute(value, step)) is not _MISSING or bytecode.STORE in rest:
             found = None if found is _MISSING else found
@@ -97,16 +130,38 @@ class Trace:
             return
         if touch is not None:
             touch.verbs.add(step)
+            if rest == [bytecode.ASKED]:
+                touch.asked.add(step)
         special = {bytecode.NEXT: "__next__", bytecode.LOOP: "__iter__"}
         for function in methods(value, special.get(step, step)):
             self.follow(function, value, label)
+        if is_a(static := inspect.getattr_static(value, step, None), (staticmethod, classmethod)):
+            self.follow(static.__func__, _MISSING, label)
 
     def verbs_on(self, value: Any) -> set[str]:
         return {verb for t in self.touches.values() if t.value is value for verb in t.verbs}
 
+    def verbs_on_items(self, container: Any) -> set[str]:
+        """One item stands for all."""
+        touch = self.touches.get((id(container), bytecode.ITEM))
+        return set() if touch is None else touch.verbs
+
+    @property
+    def draws_at_random(self) -> bool:
+        return not self.names.isdisjoint(_DRAWING)
+
+
+def _resolve(callee: bytecode.Chain, scope: dict[str, Any]) -> tuple[Any, int] | None:
+    """The user's function that a call reaches, and how many parameters precede its arguments."""
+    function, skipped = _undecorated(scope.get(".".join(callee))), 0
+    if function is None and len(callee) == 2 and callee[0] in scope:
+        function, skipped = next(iter(methods(scope[callee[0]], callee[1])), None), 1
+    is_users = is_a(function, types.FunctionType) and graph.is_users(function)
+    return (function, skipped) if is_users else None
+
 
 def _attribute(value: Any, name: str) -> Any:
-    if type(value) in graph.ATOMS:
+    if graph.is_atom(value):
         return _MISSING
     found = graph.attributes(value).get(name, _MISSING)
     if found is _MISSING:
@@ -122,7 +177,9 @@ def methods(owner: Any, name: str) -> list[types.FunctionType]:
     for kind in type(owner).__mro__:
         if name in vars(kind):
             member = vars(kind)[name]
-            function = member.fget if is_a(member, property) else member
+            if is_a(member, staticmethod):
+                break
+            function = _undecorated(member.fget if is_a(member, property) else member)
             if not is_a(function, types.FunctionType) or not graph.is_users(function):
                 break
             found.append(function)
@@ -131,21 +188,42 @@ def methods(owner: Any, name: str) -> list[types.FunctionType]:
     return found
 
 
-def ignores_key(dataset: Any) -> bool:
-    """Whether __getitem__ does nothing with its key but check it."""
+def _undecorated(function: Any) -> Any:
+    for _ in range(8):
+        inner = graph.attributes(function).get("__wrapped__")
+        if inner is None:
+            break
+        function = inner
+    return function
+
+
+class KeyUse(enum.IntEnum):
+    NONE = 0  # at most tested, logged or put in an error
+    RETURNED = 1  # part of the sample, but not what finds it
+    SELECTS = 2
+
+
+def key_use(dataset: Any) -> KeyUse:
     found = methods(dataset, "__getitems__") or methods(dataset, "__getitem__")
-    return bool(found) and not _uses_argument(found[0], dataset, 0, depth=4)
+    return _argument_use(found, dataset, 0, depth=5)
 
 
-def _uses_argument(function: types.FunctionType, owner: Any, place: int, depth: int) -> bool:
-    code = function.__code__
-    if depth == 0 or place + 1 >= code.co_argcount:
-        return True
+def _argument_use(found: list[types.FunctionType], owner: Any, place: int, depth: int) -> KeyUse:
+    if not found or depth == 0 or place + 1 >= found[0].__code__.co_argcount:
+        return KeyUse.SELECTS
+    code = found[0].__code__
     name, reading = code.co_varnames[place + 1], bytecode.read(code)
+    if name in reading.selecting:
+        return KeyUse.SELECTS
+    uses = [KeyUse.RETURNED if name in reading.returned else KeyUse.NONE]
     for variable, callee, callee_place in reading.handed_on:
         if variable == name:
-            is_own_method = len(callee) == 2 and callee[0] == code.co_varnames[0]
-            helpers = methods(owner, callee[1]) if is_own_method else []
-            if not helpers or _uses_argument(helpers[0], owner, callee_place, depth - 1):
-                return True
-    return reading.real_uses[name] > 0
+            helpers = []
+            if callee == (bytecode.SUPER, code.co_name):
+                helpers = found[1:]
+            elif len(callee) == 2 and callee[0] == code.co_varnames[0]:
+                helpers = methods(owner, callee[1])
+            use = _argument_use(helpers, owner, callee_place, depth - 1)
+            # What a helper returns is followed no further, and may be a path or a position.
+            uses.append(KeyUse.SELECTS if use and callee[0] != bytecode.SUPER else use)
+    return max(uses)

@@ -14,7 +14,10 @@ _building = ProcessLock()
 
 
 class Copies:
+    in_use = False  # whether this process has any, and so must look for them
+
     def __init__(self, factory: functools.partial[Any]) -> None:
+        Copies.in_use = True
         self._factory = factory
         self._random_states = random_state.get_global_states()
         self._draws = True  # until a build shows otherwise
@@ -24,6 +27,10 @@ class Copies:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_built": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Copies.in_use = True
+        vars(self).update(state)
 
     def existing(self) -> Any:
         return self._built.get((os.getpid(), threading.get_ident()))

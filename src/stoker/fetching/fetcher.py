@@ -7,7 +7,8 @@ import functools
 import signal
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextvars import Token
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch.utils.data import default_collate, default_convert
@@ -16,10 +17,12 @@ from stoker import sample_rng
 from stoker.errors import add_note, name_samples, show
 from stoker.fetching import diagnosis
 from stoker.fetching.job import Dropped, Job, Order
+from stoker.fetching.lanes import EventLoops
 from stoker.fetching.parts import OpenBatch
 from stoker.fetching.progress import PHASE, Phase
 from stoker.fetching.rows import Allocate, Rows
 from stoker.fetching.seeding import SampleRng, Seeder
+from stoker.fetching.tensor_dataset import is_plain_subset
 from stoker.scheduling import seeds
 
 # An exit is no way for a sample to end: it would pass for the end of the epoch, or of the program.
@@ -42,6 +45,8 @@ class Setting:
     open_batch: OpenBatch | None = None
     seeder: Seeder | None = None
     prepare_thread: Callable[[], object] = object
+    observe: Callable[[Any], object] = id  # shown the samples before collate_fn can change them
+    event_loops: EventLoops = field(default_factory=EventLoops)
 
     @property
     def in_worker(self) -> bool:
@@ -64,11 +69,14 @@ class Fetcher:
         raise NotImplementedError
 
     def fetch(self, order: Order) -> Any:
-        token = sample_rng.source.set(SampleRng(functools.partial(self._identify, order)))
+        token = self._renew_rng(order)
         try:
             return self._fetch(order)
         finally:
             sample_rng.source.reset(token)
+
+    def _renew_rng(self, order: Order) -> Token[Any]:
+        return sample_rng.source.set(SampleRng(functools.partial(self._identify, order)))
 
     def _fetch(self, order: Order) -> Any:
         raise NotImplementedError
@@ -99,6 +107,7 @@ class Fetcher:
     def _collate(self, order: Order) -> Any:
         self._cells[PHASE] = Phase.COLLATE
         job = self._job
+        self._setting.observe(self.samples)
         try:
             if isinstance(self._rows, Rows):
                 return self._rows.collate(self.samples)
@@ -142,8 +151,13 @@ def blame(error: BaseException, culprit: str, note: str) -> BaseException:
     return replacement
 
 
-def blame_sample(error: BaseException, key: Any) -> BaseException:
-    return blame(error, "The dataset", f"Raised while loading sample {show(key)}.")
+def blame_sample(error: BaseException, job: Job, key: Any) -> BaseException:
+    dataset, inner, aside = job.dataset, key, ""
+    with contextlib.suppress(Exception):
+        while is_plain_subset(dataset):
+            dataset, inner = dataset.dataset, dataset.indices[inner]
+            aside = f" (index {show(inner)} of the dataset inside the Subset)"
+    return blame(error, "The dataset", f"Raised while loading sample {show(key)}{aside}.")
 
 
 def _raised_by_signal_handler(error: BaseException) -> bool:

@@ -122,7 +122,7 @@ class Filling:
             self._rows = None
 
     def _drop(self, place: int, position: int, key: Any, error: BaseException) -> None:
-        error = blame_sample(error, key)
+        error = blame_sample(error, self._job, key)
         if self._job.on_error == "raise":
             raise error
         self._dropped[place, position] = Dropped(key, Failure.capture(error, self._setting.place))

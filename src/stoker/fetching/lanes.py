@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import os
 import queue
 import threading
 import time
@@ -174,31 +176,54 @@ class ThreadLanes(Lanes):
                 thread.join()
 
 
+class EventLoops:
+    """Keeps a loop between epochs, since the sessions that a dataset has opened are bound to it."""
+
+    def __init__(self) -> None:
+        self._idle: list[asyncio.AbstractEventLoop] = []
+        self._owner = os.getpid()
+
+    def borrow(self) -> asyncio.AbstractEventLoop:
+        # A loop holds on to the context that it was made in, and this one holds the fetcher.
+        return self._idle.pop() if self._idle else contextvars.Context().run(asyncio.new_event_loop)
+
+    def give_back(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._idle.append(loop)
+
+    def close(self) -> None:
+        while self._idle and os.getpid() == self._owner:  # a fork shares their epoll instances
+            self._idle.pop().close()
+
+    __del__ = close
+
+
 class TaskLanes(Lanes):
     """The loop has a thread of its own, since a notebook's main thread already runs one."""
 
-    def __init__(self, cells: memoryview, threads: Threads, cores: float) -> None:
+    def __init__(
+        self, cells: memoryview, threads: Threads, cores: float, loops: EventLoops
+    ) -> None:
         super().__init__(cells, threads, cores)
+        self._loops = loops
         self._thread: threading.Thread | None = None
         self._tasks: list[tuple[Lane, asyncio.Task[None]]] = []
 
     def _open(self, count: int) -> None:
         if self._thread is None:
-            self._loop = asyncio.new_event_loop()
+            self._loop = self._loops.borrow()
             self._thread = threading.Thread(
                 target=self._serve, args=(self._loop,), name="stoker-event-loop", daemon=True
             )
             self._thread.start()
 
-    @staticmethod
-    def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         asyncio.set_event_loop(loop)
         loop.run_forever()
-        leftovers = asyncio.all_tasks(loop)
-        for task in leftovers:
+        unfinished = [task for _, task in self._tasks]
+        for task in unfinished:
             task.cancel()
-        loop.run_until_complete(asyncio.gather(*leftovers, return_exceptions=True))
-        loop.close()
+        loop.run_until_complete(asyncio.gather(*unfinished, return_exceptions=True))
+        self._loops.give_back(loop)
 
     def _drive(self, run: _Run, count: int, load: Callable[[int, Lane], Awaitable[None]]) -> None:
         async def work(lane: Lane) -> None:

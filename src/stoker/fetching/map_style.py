@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import operator
 import types
 from typing import Any
 
@@ -70,7 +72,9 @@ class MapFetcher(Fetcher):
                 self._load_together(order)
             else:
                 self._load_each(order)
-        if order.part is None:
+            if order.part is None and not self._job.collates_by_default:
+                return self._collate(order)
+        if order.part is None:  # stacking is exact, so it may use every core
             return self._collate(order)
         writer = self._rows if isinstance(self._rows, PartWriter) else None
         return Part(self.keys, self.samples, None if writer is None else writer.columns)
@@ -86,8 +90,10 @@ class MapFetcher(Fetcher):
         if self._job.batched and tensor_dataset.is_plain_subset(dataset):
             # Subset.__getitem__ reads a list key differently from Subset.__getitems__.
             return lambda key: dataset.__getitems__([key])[0]
-        read: Any = getattr(type(dataset), "__getitem__", None)
-        return read.__get__(dataset) if hasattr(read, "__get__") else lambda key: dataset[key]
+        read = inspect.getattr_static(type(dataset), "__getitem__", None)
+        if isinstance(read, types.FunctionType):  # quicker to call than through the operator
+            return types.MethodType(read, dataset)
+        return functools.partial(operator.getitem, dataset)
 
     def _load_together(self, order: Order) -> None:
         read_all = self._job.dataset.__getitems__
@@ -113,6 +119,7 @@ class MapFetcher(Fetcher):
         seeder, read = self._setting.seeder, self._sample_reader()
         while True:
             self.samples, self.dropped = [], []
+            self._renew_rng(order)
             self._choose_rows(order)
             if seeder is not None:
                 seeder.begin_run()
@@ -124,7 +131,8 @@ class MapFetcher(Fetcher):
                     self._load_carefully(order, read, self._lanes)
             except IsAsync:
                 self.close()
-                self._lanes = TaskLanes(self._cells, self._job.threads, self._job.cores)
+                job, loops = self._job, self._setting.event_loops
+                self._lanes = TaskLanes(self._cells, job.threads, job.cores, loops)
                 continue
             except Exception:
                 if seeder is None or not seeder.went_unseeded():
@@ -155,7 +163,7 @@ class MapFetcher(Fetcher):
             try:
                 append(read(key))
             except SAMPLE_ERRORS as error:
-                raise blame_sample(error, key)  # noqa: B904
+                raise blame_sample(error, self._job, key)  # noqa: B904
             if rows is not None and not rows.absorb(samples, -1, position):
                 rows = None
         if types.CoroutineType in map(type, samples):

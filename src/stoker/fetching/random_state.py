@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _random
+import copy
 import ctypes
 import pickle
 import random
@@ -20,6 +21,7 @@ GENERATOR_TYPES = (
     torch.Generator,
 )
 _MT19937_BYTES = 625 * 4
+_words_without_normal: list[bytes] = []
 
 
 def draw_base_seed(generator: torch.Generator | None) -> int:
@@ -67,8 +69,18 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     elif generator is np.random or isinstance(generator, np.random.RandomState):
         generator.set_state(pickle.loads(state))
+        _words_without_normal.clear()
     else:
         getattr(generator, "bit_generator", generator).state = pickle.loads(state)
+
+
+def clone(generator: Any) -> Any:
+    """A plain generator in the same state, whatever a subclass would make of being copied."""
+    if not isinstance(generator, random.Random):
+        return copy.deepcopy(generator)
+    twin = random.Random()
+    twin.setstate(random.Random.getstate(generator))
+    return twin
 
 
 def get_global_states() -> dict[str, Any]:
@@ -85,7 +97,13 @@ def mark(generator: Any) -> object:
     if generator is np.random:
         bits = vars(np.random.mtrand)["_rand"]._bit_generator
         if type(bits) is np.random.MT19937:
-            return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+            words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+            # A cached normal is drawn without moving the words, and made by moving them.
+            if words not in _words_without_normal:
+                if np.random.get_state(legacy=False)["has_gauss"]:
+                    return get_state(generator)
+                _words_without_normal[:] = [words]
+            return words
     if generator is random and sys.implementation.name == "cpython":
         instance, header = vars(random)["_inst"], object.__basicsize__
         words = ctypes.string_at(id(instance) + header, _random.Random.__basicsize__ - header)
@@ -113,8 +131,6 @@ class Recorder:
             current = mark(generator)
             if current != self._marks.get(name):
                 self._marks[name], changed[name] = current, get_state(generator)
-                if generator is np.random and pickle.loads(changed[name])["has_gauss"]:
-                    del self._marks[name]  # the cached normal is drawn without a trace
         self._states.update(changed)
         return changed
 

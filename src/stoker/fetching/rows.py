@@ -15,6 +15,7 @@ import math
 import operator
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -125,7 +126,7 @@ class Rows:
     def _move(self, value: Any, path: tuple[Any, ...], row: int) -> Any:
         dtype = row_type(value)
         unshared = _is_unshared if type(value) is np.ndarray else torch_private.owns_its_memory
-        if dtype is None or not unshared(value):
+        if dtype is None or weakref.getweakrefcount(value) or not unshared(value):
             return value
         with self._allocating:
             if path not in self._columns:
@@ -160,9 +161,9 @@ class Rows:
         first = tensors[0]
         if self._promotes and len({getattr(tensor, "dtype", None) for tensor in tensors}) > 1:
             return torch.stack(list(tensors))
-        if is_plain(first):
-            # Whatever goes wrong, torch's own rule is left to raise its own error.
-            with contextlib.suppress(RuntimeError, TypeError):
+        if is_plain(first) and not first.is_conj():
+            # For a sample that is no tensor, torch's own rule is left to raise its own error.
+            with contextlib.suppress(TypeError):
                 return self._stack_plain(tensors)
         return torch_private.stack_tensors(tensors, collate_fn_map=collate_fn_map)
 

@@ -68,7 +68,11 @@ class Seeder:
     it was drawn from after all. Those samples must then be loaded again.
     """
 
-    def __init__(self, own: dict[str, Any], *, may_skip: bool) -> None:
+    def __init__(
+        self, own: dict[str, Any], look_again: Callable[[], dict[str, Any]], *, may_skip: bool
+    ) -> None:
+        """`look_again` finds the dataset's generators anew, as its first sample may make one."""
+        self._look_again: Callable[[], dict[str, Any]] | None = look_again
         self._generators = {**random_state.global_generators(), **own}
         self._all = {name: _reseeder(name, found) for name, found in self._generators.items()}
         self._active = list(self._all.values())
@@ -109,14 +113,19 @@ class Seeder:
                 self._marks = self._take_marks()
 
     def went_unseeded(self) -> bool:
-        if self._to_watch or not (moved := self._moved()):
-            return False
+        look_again, self._look_again = self._look_again, None
+        late = {n: g for n, g in (look_again or dict)().items() if n not in self._generators}
+        self._generators.update(late)
+        self._all.update({name: _reseeder(name, found) for name, found in late.items()})
+        moved = set() if self._to_watch else self._moved()
         self._unused -= moved
-        self._choose()
-        return True
+        if late or moved:
+            self._choose()
+        return bool(late or moved)
 
     def _choose(self) -> None:
-        self._active = [reseed for name, reseed in self._all.items() if name not in self._unused]
+        skipped = () if self._to_watch else self._unused
+        self._active = [reseed for name, reseed in self._all.items() if name not in skipped]
 
     def _take_marks(self) -> dict[str, object]:
         return {name: random_state.mark(self._generators[name]) for name in self._unused}

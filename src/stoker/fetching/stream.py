@@ -65,7 +65,7 @@ class StreamFetcher(Fetcher):
                 rows = None
 
     def _handle(self, key: int, error: BaseException) -> None:
-        policy, error = self._job.on_error, blame_sample(error, key)
+        policy, error = self._job.on_error, blame_sample(error, self._job, key)
         if policy == "raise":
             raise error
         if inspect.isgenerator(self._stream):

@@ -18,6 +18,7 @@ from stoker.iteration.record import Record
 from stoker.iteration.scaling import Scaler
 from stoker.iteration.settings import Settings
 from stoker.scheduling.splitter import Splitter
+from stoker.scheduling.tuner import MOST_WORKERS
 from stoker.scheduling.window import Window
 from stoker.transport import packing
 from stoker.transport.slab import Slab
@@ -57,6 +58,11 @@ class SampleFeed(ParallelFeed):
         self._scaler = None
         if settings.auto_workers and ladder.hazard is None:
             self._scaler = Scaler(record, self._pool, ladder, base_seed)
+
+    @property
+    def _most_batches(self) -> int:
+        workers = MOST_WORKERS if self._settings.auto_workers else len(self._pool.seats)
+        return _WIDEST_WINDOW * self._settings.prefetch * workers
 
     def _new_window(self) -> Window:
         self._unsent: deque[_Split] = deque()

@@ -36,15 +36,29 @@ class WorkerComparison:
                 self._record.warn_once(
                     "generator",
                     f"{name} makes the same random draws in every worker, because each has a copy "
-                    "of it in the same state. Seed it in worker_init_fn from "
-                    "torch.utils.data.get_worker_info().seed, draw from stoker.rng(), "
-                    'or pass schedule="sample".',
+                    "of it in the same state. Draw from stoker.rng(), pass schedule='sample', or "
+                    "seed it in worker_init_fn from torch.utils.data.get_worker_info().seed "
+                    "(for albumentations, with set_random_seed).",
                 )
         if worker >= self._workers:  # it joined later
             return
-        repeats = self._repeats.add(worker, evidence.digests, ended=ended)
-        if repeats and not self._record.has_warned("generator"):
+        repeats = self._repeats.add(worker, evidence.digests, splits=evidence.splits, ended=ended)
+        # Without a stream, equal samples are what equal draws were bound to give.
+        if repeats and (self._job.is_stream or not self._record.has_warned("generator")):
             self._warn_of_repeats()
+        if evidence.common_cursor is not None and self._workers > 1:
+            self._record.warn_once(
+                "repeats",
+                f"Each worker's copy of {evidence.common_cursor} starts at the first record, so "
+                f"records are repeated {self._workers} times in an epoch. {SPLIT_BY_WORKER}",
+            )
+        elif evidence.has_cursor and self._job.by_sample and self._workers > 1:
+            self._record.warn_once(
+                "cursor",
+                '__getitem__ takes "the next record" whatever its index, but schedule="sample" '
+                "gives workers unequal shares, so records may be lost or repeated. Pass "
+                'schedule="batch", or read the record that the index names.',
+            )
         if evidence.cores is not None:
             self._cores[worker] = evidence.cores
             self._check_cores()
@@ -74,8 +88,12 @@ class WorkerComparison:
     def check_stream_total(self, drawn: list[int]) -> None:
         """A shuffled or augmented stream hides its repeats, but not its length."""
         length = _length(self._job.dataset)
-        if length and len(drawn) > 1 and all(count == length for count in drawn):
-            self._warn_of_repeats()
+        if length and len(drawn) > 1 and set(drawn) == {length} and not self._repeats.splits:
+            self._record.warn_once(
+                "repeats",
+                f"Each of the {len(drawn)} workers gave all {length} samples of len(dataset), so "
+                f"they are probably repeated {len(drawn)} times in an epoch. {_SPLIT_THE_STREAM}",
+            )
 
 
 def check_stream_length(job: Job, drawn: int, record: Record) -> None:

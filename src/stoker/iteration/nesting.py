@@ -79,6 +79,10 @@ def _rebuild(value: Any, visit: Callable[[Any], Any]) -> Any:
         except TypeError:
             return after
     clone = copy.copy(value)
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        for name, store in graph.attributes(clone).items():
+            if isinstance(store, dict):  # which the shallow copy still shares with the original
+                object.__setattr__(clone, name, copy.copy(store))
     for key, field in after.items():
         if is_sequence or isinstance(value, Mapping):
             clone[key] = field

@@ -24,9 +24,9 @@ from stoker.scheduling.window import Window
 from stoker.system import memory
 from stoker.system.shared_file import Mapping
 from stoker.transport import packing
+from stoker.workers.arguments import Identity
 from stoker.workers.ladder import Ladder, WorkersUnusable
 from stoker.workers.pool import Arrival, Pool, Seat
-from stoker.workers.serve import Identity
 from stoker.workers.supervisor import Supervisor, TimedOut
 
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -61,7 +61,7 @@ class ParallelFeed:
         seats = list(map(Seat, identities, ladder.start(identities)))
         self._pool = Pool(seats, record.borrow_slabs(), settings.prefetch)
         self._supervisor = Supervisor(self._pool, ladder, job, settings.limits, self._on_restart)
-        self._budget = Budget(limit, self._size)
+        self._budget = Budget(limit, self._most_batches)
         self._comparison = mistakes.WorkerComparison(job, len(seats), record)
         self._stager = None if settings.stage is None else Stager(settings.stage)
         self._numbers = itertools.count()
@@ -77,6 +77,10 @@ class ParallelFeed:
     @property
     def _size(self) -> int:
         return self._settings.prefetch * len(self._pool.seats)
+
+    @property
+    def _most_batches(self) -> int:
+        return self._size
 
     @property
     def processes(self) -> Sequence[Any]:
@@ -125,6 +129,17 @@ class ParallelFeed:
         self._refill(loop_is_waiting=False)
 
     def next(self) -> Any:
+        self._interrupted_in_wait = False
+        try:
+            return self._next()
+        except (KeyboardInterrupt, SystemExit) as error:
+            # Anywhere but in the wait, it may have torn a message in two.
+            if not self._interrupted_in_wait:
+                self._ending = f"it was ended by {type(error).__name__}"
+                self.close()
+            raise
+
+    def _next(self) -> Any:
         window = self._window
         if self._closed:
             if self._sampler_ended and not window:
@@ -187,7 +202,7 @@ class ParallelFeed:
         try:
             ready = self._pool.wait(supervisor.time_to_next_check() if wait else 0)
         except BaseException:
-            self._disturbed = True
+            self._disturbed = self._interrupted_in_wait = True
             raise
         try:
             arrivals = supervisor.collect(ready)

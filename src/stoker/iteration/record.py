@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker.errors import show, warn
 from stoker.fetching.job import Dropped, Job
+from stoker.fetching.lanes import EventLoops
 from stoker.scheduling.tuner import Tuner
 from stoker.transport.slab_pool import SlabPool
 from stoker.workers.ladder import Lessons
@@ -17,6 +18,7 @@ _MOST_ERRORS_LISTED = 10_000
 class Record:
     def __init__(self) -> None:
         self.lessons = Lessons()
+        self.event_loops = EventLoops()
         self.tuner: Tuner | None = None
         self.batches = 0
         self.epochs = 0

@@ -8,11 +8,11 @@ import time
 import psutil
 
 from stoker.iteration.record import Record
-from stoker.system import memory
+from stoker.system import cores, memory
+from stoker.workers.arguments import Identity
 from stoker.workers.ladder import Ladder
 from stoker.workers.messages import Result
 from stoker.workers.pool import Pool, Seat
-from stoker.workers.serve import Identity
 
 
 class Scaler:
@@ -22,7 +22,8 @@ class Scaler:
         self._pool, self._ladder, self._base_seed = pool, ladder, base_seed
         self._clocked = time.monotonic()
         self._settling = True
-        self._room: tuple[int, int] | None = None  # for this many workers, how many would fit
+        self._idle = cores.IdleMeter()
+        self._weighed: tuple[int, int] | None = None  # at this count, the bytes of a worker
 
     def clock(self, *, waiting: bool, counts: bool = True) -> None:
         """Book the time since the last call."""
@@ -44,8 +45,9 @@ class Scaler:
         self._record.workers = len(seats)
         if self._settling:
             self._settling = not all(seat.takes_work or seat.leaving for seat in seats)
+            self._idle.since_last()
         elif self._tuner.round_is_over:
-            self._resize(self._tuner.decide(self._room_for()))
+            self._resize(self._tuner.decide(self._room_for(), self._idle.since_last()))
 
     def _resize(self, wanted: int) -> None:
         seats = self._pool.seats
@@ -69,9 +71,12 @@ class Scaler:
     def _room_for(self) -> int:
         """Reading a process's private memory is slow, so it is done once for each count."""
         seats = self._pool.seats
-        if self._room is None or self._room[0] != len(seats):
+        if self._weighed is None or self._weighed[0] != len(seats):
             each = 64 << 20
             with contextlib.suppress(psutil.Error, AttributeError):
                 each = max(each, psutil.Process(seats[0].worker.pid).memory_full_info().uss)
-            self._room = len(seats), len(seats) + memory.available() // 2 // each
-        return self._room[1]
+            self._weighed = len(seats), each
+        each = self._weighed[1]
+        # One is given back when there would be no room for another to grow.
+        free = memory.available()
+        return len(seats) + (free // 2 // each if free >= each else -1)

@@ -133,7 +133,7 @@ class CudaCopy(Copy):
 
 
 def stage_for(device: torch.device | None, *, pin: bool) -> Stage | None:
-    if device is None or device.type == "cpu":
+    if device is None or (device.type == "cpu" and pin):
         return Pin() if pin else None
     return CudaCopy(device) if device.type == "cuda" else Copy(device)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-_BUSY_ENOUGH = 0.6  # of the cores
-_AIM = 0.9
-_WORTHWHILE = 1.15
+_BUSY_ENOUGH = 0.9  # of the cores
+_SATURATED = 0.97
+_SHARE_OF_PROMISED_GAIN = 0.25  # that a step up must bring
+_HARMLESS = 0.97  # of the rate, that a step down must keep
 _LONGEST_HOLD = 64
 
 
@@ -15,10 +16,11 @@ class Climber:
 
     def __init__(self, start: int, most: int, cores: float, *, stride: int) -> None:
         self.count = start
+        self._least = start
         self._most = most
         self._cores = cores
         self._stride = stride
-        self._before: tuple[int, float] | None = None  # the count and rate before the last step
+        self._before: tuple[int, float] | None = None  # the last count, and the rate to beat
         self._held = 0
         self._next_hold = 1  # rounds; short at first, since one round may have been unlucky
 
@@ -29,16 +31,22 @@ class Climber:
     def observe(self, rate: float, cores_used: float, room: int | None = None) -> int:
         """`room` is the most that could be put to use just now."""
         before, self._before = self._before, None
-        if before is not None and rate < before[1] * _WORTHWHILE:
+        if before is not None and rate < before[1]:
             self.count, self._held = before[0], self._next_hold
             self._next_hold = min(4 * self._next_hold, _LONGEST_HOLD)
         elif self._held:
             self._held -= 1
         elif cores_used < _BUSY_ENOUGH * self._cores:
-            factor = min(self._stride, _AIM * self._cores / max(cores_used, 1e-6))
+            factor = min(self._stride, self._cores / max(cores_used, 1e-6))
             wanted = min(math.ceil(self.count * factor), self._most, room or self._most)
             if wanted > self.count:
-                self._before, self.count = (self.count, rate), wanted
+                promised = min(2.0, factor, wanted / self.count) - 1
+                needed = rate * (1 + _SHARE_OF_PROMISED_GAIN * promised)
+                self._before, self.count = (self.count, needed), wanted
+        elif cores_used > _SATURATED * self._cores and self.count > self._least:
+            # Samples may have stopped waiting, as they do once a cache is warm.
+            self._before = self.count, rate * _HARMLESS
+            self.count = max(self._least, self.count // 2)
         return self.count
 
     def reset_to(self, count: int) -> None:

@@ -59,19 +59,20 @@ class Tuner:
         enough = done.batches >= 2 or (done.waited > 0.9 * done.seconds and done.busy > 0)
         return done.seconds >= _ROUND and enough and done.busy >= done.waited * self.workers / 4
 
-    def decide(self, room: int) -> int:
-        """`room` is how many workers there is memory for."""
+    def decide(self, room: int, idle_cores: float = math.inf) -> int:
+        """`room` is how many workers there is memory for. Others may be using the cores too."""
         done, self._round = self._round, _Round()
         waiting, employed = done.waited / done.seconds, done.busy / done.seconds
         needed = max(1, math.ceil(employed * _HEADROOM))
         self._calm_rounds = self._calm_rounds + 1 if waiting < _NOT_WAITING else 0
-        if waiting > _WAITING and self.workers < min(self._cores, room):
+        if room < self.workers:
+            self._climber.reset_to(max(1, room))
+        elif waiting > _WAITING and self.workers < min(self._cores, room):
             self._climber.reset_to(min(self._cores, room, max(needed, 2 * self.workers)))
         elif waiting > _WAITING and employed > _FULLY_EMPLOYED * self.workers:
             # Per second of work, which the ends of epochs and of rounds do not distort.
-            self._climber.observe(
-                self.workers * done.samples / done.busy, self.workers * done.cpu / done.busy, room
-            )
+            rate, used = (self.workers * total / done.busy for total in (done.samples, done.cpu))
+            self._climber.observe(rate, max(used, self._cores - idle_cores), room)
         elif self._calm_rounds >= 2:
             self._climber.reset_to(min(self.workers, needed))
         return self.workers

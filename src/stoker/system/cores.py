@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import time
+
+import psutil
 
 from stoker.system import cgroups
 
@@ -35,3 +38,20 @@ def _quota() -> float:
                 if allowed > 0:
                     quota = min(quota, allowed / period)
     return quota
+
+
+class IdleMeter:
+    def __init__(self) -> None:
+        self._reading = 0.0, time.monotonic()
+        self.since_last()
+
+    def since_last(self) -> float:
+        """How many of the machine's cores have been idle since the last call, on average."""
+        times = psutil.cpu_times()
+        before, self._reading = (
+            self._reading,
+            (times.idle + getattr(times, "iowait", 0), time.monotonic()),
+        )
+        idle, seconds = (now - then for now, then in zip(self._reading, before, strict=True))
+        # Some sandboxes report no times at all.
+        return idle / seconds if seconds and self._reading[0] else math.inf

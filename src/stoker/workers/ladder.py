@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from stoker.audit import inspection
 from stoker.audit.rules import BUILD_PER_WORKER
-from stoker.audit.scene import Limit
+from stoker.audit.scene import Limit, Repair
 from stoker.fetching.job import Job
 from stoker.system import on_linux_route
 from stoker.workers import launcher
+from stoker.workers.arguments import Identity
 from stoker.workers.payload import Unpicklable
 from stoker.workers.process import WorkerProcess
-from stoker.workers.serve import Identity
 
 
 class WorkersUnusable(Exception):
@@ -56,7 +56,7 @@ class Ladder:
         if self.hazard is not None and self.hazard.limit is Limit.TRAINING_PROCESS:
             raise WorkersUnusable(f"{self.hazard.problem}.", self.hazard.fix)
         try:
-            return launcher.launch(self._job, self.method, self._audit.repairs, identities)
+            return self._launch(self.method, self._audit.repairs, identities)
         except Unpicklable as error:
             problem = f"Workers that start by {self.method} get the dataset as a pickle: {error}."
             if self._explicit and self._usual_method != "fork" and on_linux_route():
@@ -71,9 +71,15 @@ class Ladder:
         if method == "fork":
             # Offsets and positions may have moved since the last look.
             repairs = inspection.inspect(self._job, self.workers, forking=True).repairs
-        workers = launcher.launch(self._job, method, repairs, identities)
+        workers = self._launch(method, repairs, identities)
         self._lessons.fork_fails |= fresh
         return workers
+
+    def _launch(
+        self, method: str, repairs: tuple[Repair, ...], identities: Sequence[Identity]
+    ) -> list[WorkerProcess]:
+        instead = self._usual_method == "fork"
+        return launcher.launch(self._job, method, repairs, identities, in_place_of_fork=instead)
 
     def fork_was_blameless(self) -> None:
         self._lessons.fork_fails = False

@@ -14,7 +14,8 @@ from stoker import native_pools
 from stoker.audit.scene import Repair
 from stoker.fetching.job import Job
 from stoker.system.forks import ProcessLock
-from stoker.workers import main_module, serve
+from stoker.workers import main_module
+from stoker.workers.arguments import Forked, Identity
 from stoker.workers.payload import Payload
 from stoker.workers.process import WorkerProcess
 
@@ -31,7 +32,12 @@ def default_method(context: Any) -> str:
 
 
 def launch(
-    job: Job, method: str, repairs: tuple[Repair, ...], identities: Sequence[serve.Identity]
+    job: Job,
+    method: str,
+    repairs: tuple[Repair, ...],
+    identities: Sequence[Identity],
+    *,
+    in_place_of_fork: bool,
 ) -> list[WorkerProcess]:
     """Raises Unpicklable if the job cannot reach a fresh interpreter."""
     if main_module.importing:
@@ -40,7 +46,9 @@ def launch(
             "Move that code under the script's `if __name__ == '__main__':`."
         )
     started: list[WorkerProcess] = []
-    setting = _guarded_fork(job, repairs) if method == "fork" else _fresh_start(job)
+    setting = (
+        _guarded_fork(job, repairs) if method == "fork" else _fresh_start(job, in_place_of_fork)
+    )
     try:
         with _starting.get(), _allowed_children(), setting as source:
             for identity in identities:
@@ -53,19 +61,19 @@ def launch(
 
 
 @contextlib.contextmanager
-def _guarded_fork(job: Job, repairs: tuple[Repair, ...]) -> Iterator[serve.Forked]:
+def _guarded_fork(job: Job, repairs: tuple[Repair, ...]) -> Iterator[Forked]:
     was_on = gc.isenabled()
     gc.disable()  # until the child has frozen what it inherits
     try:
         with native_pools.stopped():
-            yield serve.Forked(job, repairs, was_on)
+            yield Forked(job, repairs, was_on)
     finally:
         if was_on:
             gc.enable()
 
 
 @contextlib.contextmanager
-def _fresh_start(job: Job) -> Iterator[Payload]:
+def _fresh_start(job: Job, in_place_of_fork: bool) -> Iterator[Payload]:
     """multiprocessing would run the script again whether or not it has a guard."""
     original, thread = spawn.get_preparation_data, threading.get_ident()
 
@@ -75,7 +83,7 @@ def _fresh_start(job: Job) -> Iterator[Payload]:
             return data
         return {key: value for key, value in data.items() if not key.startswith("init_main_")}
 
-    with contextlib.closing(Payload(job)) as payload:
+    with contextlib.closing(Payload(job, in_place_of_fork=in_place_of_fork)) as payload:
         unset = multiprocessing.get_start_method(allow_none=True) is None
         spawn.get_preparation_data = without_main
         try:

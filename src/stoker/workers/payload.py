@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import os
 import pickle
@@ -15,6 +16,7 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
+from stoker.audit import provisions
 from stoker.fetching import diagnosis
 from stoker.fetching.job import Job
 from stoker.system import WINDOWS
@@ -34,9 +36,12 @@ class Unpicklable(Exception):
 class Payload:
     """Pickles, among the arguments of a starting process, to a Parcel."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, in_place_of_fork: bool) -> None:
         self._job = job
         self._main = main_module.describe()
+        # A fork would have seen the globals as they are now, not as an import leaves them.
+        found = provisions.named_globals(job) if in_place_of_fork else []
+        self._globals = [entry for entry in found if self._can_pickle(entry)]
         self._collector = _Collector()
         try:
             # Windows duplicates handles for one process at a time, so there each start pickles.
@@ -56,15 +61,23 @@ class Payload:
         with open(file.descriptor, "wb", closefd=False) as stream:
             pickler = _JobPickler(stream, self._main)
             pickler.dump(self._job)
+            pickler.dump(self._globals)
             pickler.dump(dict(pickler.by_value))
             return file, stream.tell()
 
-    def _culprit(self) -> str:
-        def attempt(value: Any) -> None:
-            with contextlib.closing(_Collector()) as collector, _spawning(collector):
-                _JobPickler(io.BytesIO(), self._main).dump(value)
+    def _attempt(self, value: Any) -> None:
+        with contextlib.closing(_Collector()) as collector, _spawning(collector):
+            _JobPickler(io.BytesIO(), self._main).dump(value)
 
-        found = diagnosis.innermost_refused(self._job, "", attempt) or ""
+    def _can_pickle(self, value: Any) -> bool:
+        try:
+            self._attempt(value)
+        except Exception:
+            return False
+        return True
+
+    def _culprit(self) -> str:
+        found = diagnosis.innermost_refused(self._job, "", self._attempt) or ""
         return found.lstrip(". ")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,6 +106,8 @@ class Parcel:
         self._file.close()
         unpickler = pickle.Unpickler(io.BufferedReader(_Reader(data.data)))
         job: Job = unpickler.load()
+        for module, name, value in unpickler.load():
+            setattr(importlib.import_module(module), name, value)
         by_value.remember_received(unpickler.load())
         return job
 

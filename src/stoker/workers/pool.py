@@ -16,9 +16,9 @@ from stoker.transport.channel import wait_for
 from stoker.transport.slab import Slab, SlabId
 from stoker.transport.slab_pool import SlabPool
 from stoker.workers import process, signals
+from stoker.workers.arguments import Identity
 from stoker.workers.messages import Allow, Created, Forget, Grant, Load, Need, NewEpoch, Result
 from stoker.workers.process import WorkerProcess
-from stoker.workers.serve import Identity
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Seat:
     messages_heard: int = 0
     replaced: bool = False
     has_cursor: bool = False
-    gave_data: bool = False  # in this epoch, if the dataset is a stream
+    gave_data: bool = False  # for a stream: in this epoch, and it has more to give
     joining: bool = False  # added to a running pool, and perhaps still starting
     leaving: bool = False
 

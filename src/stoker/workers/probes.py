@@ -64,7 +64,9 @@ class Coroner:
 
     def explain(self, exit_code: int | None) -> tuple[str, str]:
         """How a worker ended, and the likely cause with its fix."""
-        if exit_code is None or exit_code >= 0:
+        if exit_code is None:
+            return "exited unexpectedly", "Unknown: its exit status is lost if SIGCHLD is ignored."
+        if exit_code >= 0:
             return (
                 f"exited unexpectedly with exit code {exit_code}",
                 "Something in the dataset calls os._exit() or C's exit(). Raise an error instead.",

@@ -16,6 +16,7 @@ from stoker.system import WINDOWS, forks, lifeline, on_linux_route
 from stoker.system.lifeline import Pipe
 from stoker.transport.channel import Channel, wait_for
 from stoker.workers import serve, signals
+from stoker.workers.arguments import Identity, Wiring
 from stoker.workers.board import Board
 
 # Seconds for a worker to finish its sample, and then to unwind, before it is killed.
@@ -24,7 +25,7 @@ _TO_VANISH = 5.0  # a process in uninterruptible I/O outlives even SIGKILL
 
 
 class WorkerProcess(forks.ForkAware):
-    def __init__(self, method: str, identity: serve.Identity, source: object) -> None:
+    def __init__(self, method: str, identity: Identity, source: object) -> None:
         super().__init__()
         self.method = method
         self.started = time.monotonic()
@@ -40,7 +41,7 @@ class WorkerProcess(forks.ForkAware):
         context: Any = multiprocessing.get_context(method)
         self.process: multiprocessing.Process = context.Process(
             target=serve.main,
-            args=(identity, serve.Wiring(their_channel, board, *theirs[1:3]), source),
+            args=(identity, Wiring(their_channel, board, *theirs[1:3]), source),
             name=f"stoker-worker-{identity.id}",
             daemon=True,
         )

@@ -7,7 +7,6 @@ import functools
 import gc
 import multiprocessing
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,59 +14,27 @@ import torch
 from stoker import native_pools, reports, torch_private
 from stoker.audit import provisions
 from stoker.audit.evidence import Witness
-from stoker.audit.scene import Repair, Scene
+from stoker.audit.scene import Scene
 from stoker.errors import add_note, name_samples
 from stoker.failure import Failure
 from stoker.fetching import diagnosis, progress, random_state
 from stoker.fetching.fetcher import Fetcher, Setting
-from stoker.fetching.job import EndOfStream, Job, Order
+from stoker.fetching.job import EndOfStream, Order
 from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
 from stoker.fetching.stream import StreamFetcher
 from stoker.system import lifeline, memory
-from stoker.system.lifeline import Pipe
 from stoker.transport import packing
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel
 from stoker.transport.slab import LEND_FROM
 from stoker.workers import signals
-from stoker.workers.board import Board
+from stoker.workers.arguments import Forked, Identity, Wiring
 from stoker.workers.inbox import Inbox
 from stoker.workers.messages import Load, Result, SlabUse
 from stoker.workers.payload import Parcel
 
 _QUICK_BATCH = 0.02  # seconds
-
-
-@dataclass
-class Heritage:
-    """What a replacement needs to make the draws that its predecessor would have made."""
-
-    random_states: dict[str, Any] = field(default_factory=dict)
-    late_generators: dict[str, bytes] = field(default_factory=dict)
-
-
-@dataclass
-class Identity:
-    id: int
-    workers: int
-    base_seed: int
-    heritage: Heritage = field(default_factory=Heritage)
-
-
-@dataclass
-class Forked:
-    job: Job
-    repairs: tuple[Repair, ...]
-    collector_was_on: bool
-
-
-@dataclass
-class Wiring:
-    channel: Channel
-    board: Board
-    lifeline: Pipe
-    stack_pipe: Pipe
 
 
 def main(identity: Identity, wiring: Wiring, source: Forked | Parcel) -> None:
@@ -146,11 +113,12 @@ class _Server:
         if job.worker_init_fn is not None:
             job.worker_init_fn(identity.id)
         self._cells[PHASE] = Phase.STARTING
-        self._witness = Witness(job, identity.heritage.late_generators)
+        scene = Scene(job, loads_here=True)
+        self._witness = Witness(scene, identity.heritage.late_generators)
         self._recorder = random_state.Recorder(self._witness.generators)
         self._recorder.restore(identity.heritage.random_states)
         kind = StreamFetcher if job.is_stream else MapFetcher
-        seeder = provisions.make_seeder(Scene(job, loads_here=True)) if job.by_sample else None
+        seeder = provisions.make_seeder(scene) if job.by_sample else None
         self._remembers_draws = seeder is None
         self._cpu_clock = time.process_time if job.by_sample else float  # a system call
         self._fetcher: Fetcher = kind(
@@ -163,6 +131,7 @@ class _Server:
                 self._inbox.open_batch,
                 seeder,
                 build_copies,
+                self._witness.observe,
             ),
         )
 
@@ -220,7 +189,7 @@ class _Server:
             raise
         except BaseException as error:
             outcome = self._capture(error, self._place)
-        evidence, dropped = self._witness.after_batch(fetcher.samples), fetcher.dropped
+        evidence, dropped = self._witness.after_batch(ended=outcome is None), fetcher.dropped
         fetcher.forget()
         self._arena = None
         use = None

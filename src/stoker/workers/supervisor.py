@@ -109,7 +109,7 @@ class Supervisor:
                 redo.setdefault(seat, []).append(arrival)
                 continue
             accepted.append(arrival)
-            seat.gave_data = True
+            seat.gave_data = result.outcome is not None or not self._job.is_stream
             seat.identity.heritage.random_states.update(result.random_states)
             if result.evidence is not None:
                 seat.identity.heritage.late_generators.update(result.evidence.late_generators)
@@ -239,6 +239,8 @@ class Supervisor:
             if activity.phase is Phase.GETITEMS or unsure or task.order.one_by_one:
                 batch = task.number
             self._suspects.setdefault(task.number, set()).update((sample, batch))
+        # One that had loaded other samples lacks nothing: this sample would hang anywhere.
+        got_going = seat.gave_data or activity.position > 0
         native = forked and proof is not None and proof.in_native_code
         return Fault(
             cause,
@@ -247,7 +249,7 @@ class Supervisor:
             sample,
             batch,
             would_replay=self._would_replay(seat),
-            may_work_locally=native or self._ladder.has_helper_threads,
+            may_work_locally=native or (self._ladder.has_helper_threads and not got_going),
         )
 
     def _recover(self, seat: Seat, cause: Cause, report: str) -> None:
@@ -265,7 +267,8 @@ class Supervisor:
             else:
                 self.warnings.append(
                     f"{report}\nThis loader's workers now start as fresh interpreters, which takes "
-                    f"longer; persistent_workers=True does it only once. {_SAME_DRAWS}"
+                    f"longer; persistent_workers=True does it only once. They get the globals that "
+                    f"the dataset's code names, but no other change to a module. {_SAME_DRAWS}"
                 )
                 return
         if verdict is Verdict.GO_LOCAL:

@@ -20,7 +20,7 @@ _RECEIVING = frozenset({"recv", "recv_into", "makefile"})
 def check(scene: Scene) -> Iterator[Finding]:
     for node in filter(_is_connected, scene.of_type(socket.socket)):
         holders = [above.value for above in node.ancestors()]
-        packages = {_package(kind) for holder in holders for kind in type(holder).__mro__}
+        packages = {graph.package_of(kind) for holder in holders for kind in type(holder).__mro__}
         if holders and any(kind.__name__ == "HTTPConnection" for kind in type(holders[0]).__mro__):
             # It reconnects when it has no socket. Closing a copy sends the server nothing.
             yield Repair(holders[0].close)
@@ -31,14 +31,10 @@ def check(scene: Scene) -> Iterator[Finding]:
             yield Hazard(Limit.ONE_WORKER, problem, BUILD_PER_WORKER)
 
 
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
-
-
 def _is_used_by_client(scene: Scene, holders: list[object]) -> bool:
     """Through a file made from it, or a client of the standard library such as ftplib's."""
     for holder in holders[:2]:
-        if _package(type(holder)) in ("ftplib", "imaplib", "poplib", "telnetlib"):
+        if graph.package_of(type(holder)) in ("ftplib", "imaplib", "poplib", "telnetlib"):
             return bool(scene.verbs_on(holder))
     return bool(holders) and graph.is_a(holders[0], socket.SocketIO)
 

@@ -13,14 +13,16 @@ from stoker.audit import bytecode, graph
 from stoker.audit.rules import BUILD_PER_WORKER, SPLIT_BY_WORKER
 from stoker.audit.rules.cursors import GIVING, QUEUES, TAKING
 from stoker.audit.scene import Finding, Hazard, Limit, Reader, Scene
-from stoker.audit.trace import Touch, Trace, methods
+from stoker.audit.trace import KeyUse, Touch, Trace, methods
 
 _FILLING = GIVING | {"__setitem__", "update", bytecode.STORE}
 
 
 def check(scene: Scene) -> Iterator[Finding]:
     for name, trace in _other_threads() if scene.readers else ():
-        filled = [touch for touch in trace.touches.values() if touch.verbs & _FILLING]
+        # What the main thread has assigned is mostly how it set the dataset up.
+        filling = GIVING if name == threading.main_thread().name else _FILLING
+        filled = [touch for touch in trace.touches.values() if touch.verbs & filling]
         for reader in scene.readers:
             for key, touch in reader.trace.touches.items():
                 same = key in trace.touches and trace.touches[key] in filled
@@ -35,9 +37,15 @@ def check(scene: Scene) -> Iterator[Finding]:
 
 
 def has_helper_threads(scene: Scene) -> bool:
-    """Whether a thread that the dataset holds, or that runs the user's code, is alive."""
-    held = any(node.value.is_alive() for node in scene.of_type(threading.Thread))
-    return held or any(trace.touches for _, trace in _other_threads())
+    """Whether a live thread is held by the dataset, or works on something that it uses."""
+    if any(node.value.is_alive() for node in scene.of_type(threading.Thread)):
+        return True
+    used = {key for reader in scene.readers for key in reader.trace.touches}
+    return any(
+        key in used and not callable(touch.value)
+        for _, trace in (_other_threads() if used else ())
+        for key, touch in trace.touches.items()
+    )
 
 
 def _is_container(touch: Touch) -> bool:
@@ -47,12 +55,22 @@ def _is_container(touch: Touch) -> bool:
 def _depends_on(reader: Reader, touch: Touch) -> bool:
     if graph.is_a(touch.value, QUEUES):
         return bool(touch.verbs & TAKING)
-    if touch.verbs & (TAKING - {"get"}):
-        # A cache that the dataset fills for itself on a miss needs no thread.
-        return reader.is_stream or reader.ignores_key or "sleep" in reader.trace.names
+    in_turn = reader.is_stream or reader.key_use < KeyUse.SELECTS
+    if touch.verbs & (TAKING - {"get"}) and in_turn:
+        return True
+    if touch.verbs & _FILLING:  # a cache that the dataset fills for itself on a miss
+        return False
     holds_records = touch.value is None or hasattr(type(touch.value), "__len__")
-    waits = not reader.trace.names.isdisjoint({"sleep", "wait", "wait_for"})
-    return holds_records and not touch.verbs & _FILLING and (reader.ignores_key or waits)
+    return (holds_records and reader.ignores_key) or _waits_in_a_loop(reader, touch)
+
+
+def _waits_in_a_loop(reader: Reader, touch: Touch) -> bool:
+    name = touch.label.rpartition(".")[2]
+    return any(
+        name in body and not body.isdisjoint({"sleep", "wait"})
+        for code in reader.trace.codes
+        for body in bytecode.loops(code)
+    )
 
 
 def _other_threads() -> Iterator[tuple[str, Trace]]:
@@ -78,7 +96,6 @@ def _follow_target(trace: Trace, target: Any, arguments: Any) -> None:
 
 def _follow_stack(trace: Trace, frame: types.FrameType | None) -> None:
     while frame is not None:
-        module = types.SimpleNamespace(__module__=frame.f_globals.get("__name__"))
-        if graph.is_users(module) and frame.f_code.co_name != "<module>":
-            trace.follow_code(frame.f_code, {**frame.f_globals, **frame.f_locals}, {}, "")
+        if frame.f_code.co_name != "<module>":
+            trace.follow_frame(frame)
         frame = frame.f_back

@@ -29,7 +29,9 @@ def check(scene: Scene) -> Iterator[Finding]:
         with contextlib.suppress(OSError):  # closed meanwhile by another thread
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             access = flags & os.O_ACCMODE
-            if access == os.O_RDONLY or (access == os.O_RDWR and _is_only_read(scene, node)):
+            if access == os.O_RDONLY or (
+                access == os.O_RDWR and _is_only_read(scene, descriptor, node)
+            ):
                 path = _path(descriptor, node)
                 if path is not None and os.access(path, os.R_OK):
                     offset = os.lseek(descriptor, 0, os.SEEK_CUR)
@@ -46,7 +48,7 @@ def check(scene: Scene) -> Iterator[Finding]:
 def _reached_files(scene: Scene) -> dict[int, Node]:
     found: dict[int, Node] = {}
     for node in scene.of_type(_FILES):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
             descriptor = node.value.fileno()
             if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode):
                 found.setdefault(descriptor, node)
@@ -56,18 +58,25 @@ def _reached_files(scene: Scene) -> dict[int, Node]:
 def _verbs(scene: Scene, node: Node) -> set[str]:
     """What is done to a file, or to the archive or wrapper around it."""
     wrappers = [above for above in node.ancestors() if hasattr(type(above.value), "__exit__")]
-    return {verb for holder in (node, *wrappers) for verb in scene.verbs_on(holder.value)}
+    verbs = set[str]()
+    for holder in (node, *wrappers):
+        verbs |= scene.verbs_on(holder.value)
+        verbs |= scene.verbs_on_items(getattr(holder.parent, "value", None))
+    return verbs
 
 
-def _is_only_read(scene: Scene, node: Node | None) -> bool:
+def _is_only_read(scene: Scene, descriptor: int, node: Node | None) -> bool:
     """Processes that write to one file rely on the shared offset not to overwrite each other."""
     if node is None:
-        return False
+        touches = (touch for trace in scene.traces for touch in trace.touches.values())
+        named = any(type(touch.value) is int and touch.value == descriptor for touch in touches)
+        return named and scene.code_names("lseek")
     verbs = _verbs(scene, node)
     if verbs & _READING:
         return "seek" in verbs or not verbs & _WRITING
     # It may be handed to code that cannot be followed, which then decides.
-    return not verbs & _WRITING and not scene.code_names("print", "dump", "save", *_WRITING)
+    may_write = scene.code_names("print", "dump", "save", *_WRITING)
+    return not verbs & _WRITING and (scene.code_names("seek", "lseek") or not may_write)
 
 
 def _path(descriptor: int, node: Node | None) -> str | None:

@@ -10,6 +10,7 @@ from stoker.audit import bytecode
 from stoker.audit.graph import is_a
 from stoker.audit.scene import Scene
 from stoker.audit.trace import Touch
+from stoker.system import procfs
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _MOVING = frozenset({"seek", "read", "readline", "readinto", "extractfile", "grab", "decode"})
@@ -21,13 +22,21 @@ def refuse_shared_handles(scene: Scene) -> None:
         touches = reader.trace.touches.values()
         if any(is_a(touch.value, _LOCKS) for touch in touches):
             continue
-        for touch in filter(_is_moved, touches):
+        seeks_descriptor = "lseek" in reader.trace.names
+        for touch in (t for t in touches if _is_moved(t) or (seeks_descriptor and _is_open(t))):
             raise ValueError(
                 f"threads={scene.job.threads!r} cannot be used: the threads would share the "
                 f"position of {touch.label} and read one another's data. Give each thread its own "
                 "with stoker.PerWorker(YourDataset, ...), open it in __getitem__, read with "
                 "os.pread, or hold a lock around the seek and the read."
             )
+
+
+def _is_open(touch: Touch) -> bool:
+    """Whether this is a descriptor, or gives one."""
+    if type(touch.value) is int and bytecode.ARGUMENT in touch.verbs:
+        return touch.value in procfs.open_regular_files()
+    return "fileno" in touch.verbs and not is_a(touch.owner, threading.local)
 
 
 def _is_moved(touch: Touch) -> bool:
@@ -38,5 +47,6 @@ def _is_moved(touch: Touch) -> bool:
     kind = type(touch.value).__name__
     if not (is_a(touch.value, (io.IOBase, tarfile.TarFile)) or kind in _HANDLES):
         return False
-    handed_on = bytecode.ARGUMENT in touch.verbs and kind != "mmap"
+    is_log = is_a(touch.value, io.IOBase) and (touch.value.closed or not touch.value.readable())
+    handed_on = bytecode.ARGUMENT in touch.verbs and kind != "mmap" and not is_log
     return handed_on or not touch.verbs.isdisjoint(_MOVING)
