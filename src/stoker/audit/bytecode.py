@@ -132,9 +132,9 @@ class _Reader:
             self._store(names[0])
             self._load(names[1])
         elif name.startswith(_LOADS) and name != "LOAD_FAST_AND_CLEAR":
+            stack += [_UNKNOWN] * (effect - len(names))  # the empty slot of a call to come
             for variable in names:
                 self._load(variable)
-            stack += [_UNKNOWN] * (effect - len(names))
         elif name.startswith(("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")):
             for variable in names:
                 self._store(variable, local=name.startswith("STORE_FAST"))

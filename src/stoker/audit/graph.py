@@ -28,7 +28,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _FEW = 8  # a container no longer than this is always read whole
 _SHORT = 64
 _PROBES = 16
-_MOST_TYPES_SCANNED = 20_000
+_MOST_TYPES_SCANNED = 2000  # in a worker, each item looked at is a page copied
 
 ATOMS = (str, bytes, int, float, bool, complex, type(None), range)
 _ATOM_IDS = frozenset(map(id, ATOMS))  # a metaclass can make its classes unhashable
@@ -103,7 +103,9 @@ def _is_library(package: str) -> bool:
 def _is_installed(module: Any) -> bool:
     found = attributes(module)
     places = [found["__file__"]] if found.get("__file__") else found.get("__path__", ())
-    place = next(iter(places), _STANDARD_LIBRARY)
+    place = next(iter(places), None)
+    if place is None:  # built in, unless it was made at run time
+        return module is None or found.get("__spec__") is not None
     return (
         place.startswith(_STANDARD_LIBRARY) or "site-packages" in place or "dist-packages" in place
     )

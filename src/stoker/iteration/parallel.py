@@ -55,12 +55,12 @@ class ParallelFeed:
         job = settings.job
         self._settings, self._record, self._ladder = settings, record, ladder
         self._base_seed = base_seed
-        self._fingerprint = Fingerprint(job.dataset) if settings.persistent else None
         limit = settings.memory_limit or int(memory.available() * _SHARE_OF_FREE_MEMORY)
         identities = [Identity(n, ladder.workers, base_seed) for n in range(ladder.workers)]
         seats = list(map(Seat, identities, ladder.start(identities)))
         self._pool = Pool(seats, record.borrow_slabs(), settings.prefetch)
         self._supervisor = Supervisor(self._pool, ladder, job, settings.limits, self._on_restart)
+        self._fingerprint = Fingerprint(job.dataset) if settings.persistent else None
         self._budget = Budget(limit, self._most_batches)
         self._comparison = mistakes.WorkerComparison(job, len(seats), record)
         self._stager = None if settings.stage is None else Stager(settings.stage)

@@ -6,6 +6,7 @@ import io
 import itertools
 import os
 import queue
+import re
 import stat
 import types
 from collections import deque
@@ -24,6 +25,7 @@ QUEUES = (queue.Queue, queue.SimpleQueue)
 _READING_ON = frozenset({"read", "readline", "readinto", "retrieve", bytecode.NEXT})
 STEPPING = _READING_ON | {"next", "__next__", "fetchone", "fetchmany", "grab"}
 _POSITIONING = frozenset({"seek", "set", "set_key", "set_range", "execute", "open", "fileno"})
+_FOR_DRAWS = re.compile("rng|rand|seed|gen")
 
 
 def check(scene: Scene) -> Iterator[Finding]:
@@ -59,11 +61,11 @@ def _is_split_by_worker(scene: Scene, reader: Reader, touch: Touch) -> bool:
     own, init = reader.trace.names, scene.init_trace.names
     if "get_worker_info" in own and not own.isdisjoint({"id", "num_workers"}):
         return True
-    told = {
-        key for key, set_up in scene.init_trace.touches.items() if bytecode.STORE in set_up.verbs
-    }
-    if any(type(read.value) is int for key, read in reader.trace.touches.items() if key in told):
-        return True
+    for set_up in scene.init_trace.touches.values():  # as in: dataset.worker = worker_id
+        name = set_up.label.rpartition(".")[2]
+        is_read = name in own and set_up.owner is reader.node.value
+        if is_read and bytecode.STORE in set_up.verbs and not _FOR_DRAWS.search(name):
+            return True
     attribute = touch.label.rpartition(".")[2].partition("[")[0]
     calls_dataset = any(methods(reader.node.value, name) for name in init if "seed" not in name)
     return "get_worker_info" in init and (calls_dataset or bool(init & {"num_workers", attribute}))
