@@ -18,7 +18,7 @@ from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
 from stoker.readers import Video
 
 WIDTH, HEIGHT = 640, 360
-FRAMES = 4500
+FRAMES = 9000
 BATCH = 64
 CLIP, CLIPS = 16, 128
 _SCENE = 750

@@ -151,10 +151,10 @@ def _from_table(lines: list[tables.Line], table: str) -> Listing:
     first = next((at for at, row in enumerate(rows) if any(map(_is_path, row.cells))), None)
     if first is None:
         first = int(any(map(tables.is_label_heading, rows[0].cells)))
-    heading, rows = rows[first - 1].cells if first else [], rows[first:]
-    if not rows:
+    if first == len(rows):
         raise ValueError(f"{table} has a header, but lists no images.")
-    rows = [row for row in rows if row.cells != heading]
+    heading = tables.heading_among(rows[:first], rows[first:])
+    rows = [row for row in rows[first:] if row.cells != heading]
     columns = tables.columns_of(rows, table)
     names = columns.pop(max(columns, key=lambda place: sum(map(_is_path, columns[place]))))
     for name, row in zip(names, rows, strict=True):
@@ -168,6 +168,15 @@ def _from_table(lines: list[tables.Line], table: str) -> Listing:
                 f"None of the images in {table} exists. Line {rows[0].line} names {names[0]!r}; "
                 "paths are taken from the list's own folder, or else from the working one."
             )
+    for place, name in enumerate(heading):
+        if tables.is_label_heading(name) and place not in columns:
+            raise ValueError(f"{table}: the column {name!r} is empty. Fill it in, or remove it.")
+    if 2 * sum(map(_is_path, names)) > len(names):
+        for name, path, row in zip(names, paths, rows, strict=True):
+            if not (_is_path(name) or is_url(path) or os.path.isfile(path)):
+                raise ValueError(
+                    f"{table}, line {row.line}: {name!r} is no image. Remove the line."
+                )
     if not columns:
         return _labelled(paths, list(map(_folder_name, paths)))
     labels: list[Any] = tables.values_of(_label_column(columns, heading, table), rows, table)

@@ -57,7 +57,9 @@ class LmdbShards(Reader):
             raise ValueError(f"{paths[0]} has no records{why}.")
         self._shards: PerProcess[Handles[lmdb_files.Shard]]
         self._shards = PerProcess(functools.partial(Handles, _MOST_OPEN))
+        # Guesses only: threads that overwrite them cost a needless open at worst.
         self._announced: tuple[int, ...] = ()
+        self._last: int | None = None
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -69,7 +71,9 @@ class LmdbShards(Reader):
         what = f"record {record} (key {key!r}) of {self._parts.paths[part]}"
         shards = self._shards.get()
         coming = getattr(index, "coming", None)
-        if coming is None or coming is not self._announced:
+        in_order, self._last = self._last in (None, record - 1), record
+        is_news = in_order if coming is None else coming is not self._announced
+        if is_news or not shards:
             self._open_ahead(shards, part, coming)
         with reading(what):
             value = shards.get(part, self._open).read(key)
@@ -81,7 +85,7 @@ class LmdbShards(Reader):
     def _open_ahead(
         self, shards: Handles[lmdb_files.Shard], part: int, coming: tuple[int, ...] | None
     ) -> None:
-        """Without word from the sampler, the next shards in order are the best guess."""
+        """A few shards are all opened. Of many, those that the sampler names, or else the next."""
         count = len(self._parts.paths)
         parts: Iterable[int]
         if count <= _OPENED_AHEAD:

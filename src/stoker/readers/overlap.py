@@ -35,7 +35,7 @@ class RemoteReader(Reader):
 
     def _read_piece(self, piece: Piece) -> bytes:
         assert self._remote is not None
-        future = (_coming.get() or {}).pop(piece, None)
+        future = (_coming.get() or {}).get(piece)
         return self._remote.read(piece) if future is None else future.result()[piece]
 
     def _read_batch(self, indices: Sequence[int]) -> list[Any]:

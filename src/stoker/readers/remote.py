@@ -126,7 +126,8 @@ class Remote:
         url, _, start, stop = piece
         # s3fs would otherwise ask for the size first, to split a large download.
         options = {"max_concurrency": 1} if _service(url) == "s3" else {}
-        data: bytes = with_retries(lambda: self._system(url).cat_file(url, start, stop, **options))
+        span = {"start": start, "end": stop}
+        data: bytes = with_retries(lambda: self._system(url).cat_file(url, **span, **options))
         if start is not None and stop is not None and len(data) != stop - start:
             raise Damaged(
                 f"the server sent {len(data)} bytes for a range of {stop - start}; "
@@ -143,16 +144,12 @@ class Remote:
             if os.fstat(file.fileno()).st_size == size:
                 return file
             file.close()
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            with_retries(functools.partial(self._stream, url, file))
-        except BaseException:
-            file.close()
-            raise
-        if cache:
-            cache.copy_in(key, file, file.tell())
-        file.seek(0)
-        return file
+        with tempfile.TemporaryFile() as copy:
+            with_retries(functools.partial(self._stream, url, copy))
+            if cache:
+                cache.copy_in(key, copy, copy.tell())
+            copy.seek(0)
+            return open(os.dup(copy.fileno()), "rb")
 
     def _stream(self, url: str, target: IO[bytes]) -> None:
         target.seek(0)

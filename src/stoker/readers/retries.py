@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from typing import TypeVar
 
 from stoker.readers.faults import Damaged, cause
@@ -25,20 +26,20 @@ _jitter = random.SystemRandom()
 
 
 def with_retries(request: Callable[[], _T]) -> _T:
-    for pause in PAUSES:
+    pauses = iter(PAUSES)
+    while True:
         try:
-            return request()
+            # A connection keeps the context that opened it, and through a loader's, the dataset.
+            return Context().run(request)
         except Exception as error:
             _raise_if_lasting(error)
+            pause = next(pauses, None)
+            if pause is None:
+                *_, origin = _chain(error)
+                raise ConnectionError(
+                    f"{len(PAUSES) + 1} attempts failed, the last with: {cause(origin)}"
+                ) from error
         time.sleep(pause * _jitter.uniform(0.5, 1))
-    try:
-        return request()
-    except Exception as error:
-        _raise_if_lasting(error)
-        *_, origin = _chain(error)
-        raise ConnectionError(
-            f"{len(PAUSES) + 1} attempts failed, the last with: {cause(origin)}"
-        ) from error
 
 
 def _raise_if_lasting(error: Exception) -> None:

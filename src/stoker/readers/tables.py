@@ -14,14 +14,18 @@ from stoker.readers.faults import reading
 Number = int | float
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a\0]")
 _QUOTED = re.compile(r'"[^"]*"')
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _LABEL_HEADING = re.compile(
     r"(?:label|class|classe|target|categor[yi]e?|y)s?(?:[ _-]?(?:id|idx|index|name))?",
     re.IGNORECASE,
+)
+_COLUMN_HEADING = re.compile(
+    rf"{_LABEL_HEADING.pattern}|(?:frame|path|file|image)\w*", re.IGNORECASE
 )
 _LINES_SNIFFED = 1000
 
@@ -34,6 +38,7 @@ class Line(NamedTuple):
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    delimiter: str | None = None
 
 
 def read_lines(path: str) -> list[Line]:
@@ -53,8 +58,8 @@ def split_lines(data: bytes, path: str) -> list[Line]:
         ) from None
     lines = [
         Line(number, line)
-        for number, line in enumerate(_LINE_END.split(text.replace("\ufeff", "")), 1)
-        if line.strip(' \t\xa0,;|"\x1a\0') and not re.fullmatch(r'"?sep=."?\s*', line)
+        for number, line in enumerate(_LINE_END.split(_INVISIBLE.sub("", text)), 1)
+        if line.strip(' \t\xa0,;|"`') and not re.fullmatch(r'"?sep=."?\s*', line)
     ]
     if not lines:
         raise ValueError(f"{path} is empty.")
@@ -90,7 +95,7 @@ def split_rows(lines: Sequence[Line], delimiter: str | None, path: str) -> Itera
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
-        yield Row(number, cells)
+        yield Row(number, cells, delimiter)
 
 
 def columns_of(rows: Sequence[Row], path: str) -> dict[int, list[str]]:
@@ -105,6 +110,14 @@ def columns_of(rows: Sequence[Row], path: str) -> dict[int, list[str]]:
             )
     columns = {place: [row.cells[place] for row in rows] for place in range(width)}
     return {place: cells for place, cells in columns.items() if any(cells)}
+
+
+def heading_among(above: Sequence[Row], body: Sequence[Row]) -> list[str]:
+    """The row that names the columns, among titles and units."""
+    width = Counter(len(row.cells) for row in body).most_common(1)[0][0]
+    wide = [row.cells for row in above if len(row.cells) >= width]
+    named = [cells for cells in wide if any(map(_COLUMN_HEADING.fullmatch, cells))]
+    return named[0] if named else wide[-1] if wide else []
 
 
 def is_label_heading(cell: str) -> bool:
@@ -145,11 +158,14 @@ def values_of(cells: list[str], rows: Sequence[Row], path: str) -> list[Number] 
                 "column are. Correct it, or remove the line."
             )
         values.append(value)
-    with_commas = [(cell, row) for cell, row in zip(cells, rows, strict=True) if "," in cell]
-    if with_commas and all(_THOUSANDS.fullmatch(cell) for cell, _ in with_commas):
-        cell, row = with_commas[0]
-        raise ValueError(
-            f"{path}, line {row.line}: the comma in {cell!r} may mark decimals or thousands. "
-            "Write numbers with a decimal point and no grouping."
-        )
+    # Where semicolons separate the columns, points commonly separate thousands.
+    for mark in ",." if rows[0].delimiter == ";" else ",":
+        marked = [(cell, row) for cell, row in zip(cells, rows, strict=True) if mark in cell]
+        if marked and all(_THOUSANDS.fullmatch(cell) for cell, _ in marked):
+            cell, row = marked[0]
+            raise ValueError(
+                f"{path}, line {row.line}: the {mark!r} in {cell!r} may mark decimals or "
+                "thousands. Save the file with commas between columns, decimal points and no "
+                "grouping."
+            )
     return values

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -59,8 +60,10 @@ class OpenTar:
         self._lock = threading.Lock()
         self._is_positional = not index.compression and hasattr(os, "pread")
         if index.compression == "gzip":
+            # Given a descriptor, it refuses one that is also open for writing, as a download is.
+            methods = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)
             self._stream = require("indexed_gzip", "tar").IndexedGzipFile(
-                fileobj=file, spacing=_GZIP_SPACING, buffer_size=_GZIP_SPACING
+                fileobj=methods, spacing=_GZIP_SPACING, buffer_size=_GZIP_SPACING
             )
             resources.enter_context(self._stream)
         elif index.compression:

@@ -121,6 +121,8 @@ def _read_file(path: str, expected: tuple[int, ...]) -> NDArray[Any]:
         raise ValueError(f"{path} has a header, but no labels.")
     columns = tables.columns_of(rows, path)
     headings = dict(enumerate(heading))
+    if all(headings.get(place, "").lower() == "frame" for place in columns):
+        raise ValueError(f"{path} has frame numbers, but no labels beside them.")
     order: Any = slice(None)
     if len(columns) > 1:
         for place, cells in list(columns.items()):
@@ -191,14 +193,20 @@ def _without_heading(
         # Among names, only its wording and the count set a header apart from a label.
         headed = (at for at, row in enumerate(rows[:10]) if any(map(_is_heading, row.cells)))
         first = 0 if len(rows) in expected else next(headed, -1) + 1
-    heading = rows[first - 1].cells if first else []
-    body = [row for row in rows[first:] if row.cells != heading or not numeric]
-    # A title is no header, since it does not name every column.
-    return heading if body and len(heading) >= len(body[0].cells) else [], body
+    if first == len(rows):
+        return [], []
+    heading = tables.heading_among(rows[:first], rows[first:])
+    return heading, [row for row in rows[first:] if row.cells != heading or not numeric]
 
 
 def _is_heading(cell: str) -> bool:
-    return tables.is_label_heading(cell) or cell.lower() in ("action", "activity", "name", "value")
+    return tables.is_label_heading(cell) or cell.lower() in (
+        "frame",
+        "action",
+        "activity",
+        "name",
+        "value",
+    )
 
 
 def _frame_order(cells: list[str], rows: list[tables.Row], path: str) -> NDArray[Any]:
