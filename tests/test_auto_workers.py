@@ -48,7 +48,7 @@ def erratic(monkeypatch, two_cores):
     """A tuner that changes its mind whenever it is asked."""
     counts = itertools.cycle([4, 1, 3, 2, 1])
     monkeypatch.setattr(Tuner, "round_is_over", True)
-    monkeypatch.setattr(Tuner, "decide", lambda self, room: next(counts))
+    monkeypatch.setattr(Tuner, "decide", lambda self, *_rest: next(counts))
 
 
 def starting_count():
@@ -171,7 +171,7 @@ def test_it_grows_for_samples_that_wait_and_remembers_that():
 @pytest.mark.usefixtures("two_cores")
 def test_added_workers_get_work_even_if_batches_cannot_be_split(monkeypatch):
     monkeypatch.setattr(Tuner, "round_is_over", True)
-    monkeypatch.setattr(Tuner, "decide", lambda self, room: 6)
+    monkeypatch.setattr(Tuner, "decide", lambda self, *_rest: 6)
     loader = DataLoader(Computed(waiting, ENDLESS), 1, num_workers="auto")
     batches = run_until(loader, lambda batches: len({*values(b[1] for b in batches)}) == 6)
     assert values(batch[0] for batch in batches) == list(range(len(batches)))
@@ -194,7 +194,7 @@ def test_workers_are_given_back_when_the_loop_is_not_waiting():
 def test_it_does_not_grow_without_free_memory(monkeypatch):
     counts, decide = [], Tuner.decide
 
-    def watched(tuner, room):
+    def watched(tuner, room, *_idle):
         counts.append(decide(tuner, room))
         return counts[-1]
 

@@ -136,15 +136,15 @@ def variables(function: types.FunctionType) -> dict[str, Any]:
     if is_users(function):
         scope = function.__globals__
         found = {name: scope[name] for name in _names(function.__code__) if name in scope}
-        for alias, module in list(found.items()):
-            if is_users_module(module):
-                named = {*_names(function.__code__)} & vars(module).keys()
-                found.update({f"{alias}.{name}": vars(module)[name] for name in sorted(named)})
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             found[name] = cell.cell_contents
         except ValueError:
             continue
+    for alias, module in list(found.items()):
+        if is_users_module(module):
+            named = {*_names(function.__code__)} & vars(module).keys()
+            found.update({f"{alias}.{name}": vars(module)[name] for name in sorted(named)})
     return found
 
 

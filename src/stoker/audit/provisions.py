@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -32,11 +33,17 @@ def named_globals(job: Job) -> list[tuple[str, str, Any]]:
     for node in graph.walk(roots(job)):
         if graph.is_a(node.value, types.FunctionType) and graph.is_users(node.value):
             scope = node.value.__globals__
-            for name, value in graph.variables(node.value).items():
+            variables = graph.variables(node.value)
+            for name, value in variables.items():
                 alias, _, name = name.rpartition(".")
-                home = vars(scope[alias]) if alias else scope
+                home = vars(variables[alias]) if alias else scope
                 is_code = graph.is_a(value, (type, types.FunctionType, types.ModuleType))
-                if not is_code and name in home and home.get("__name__") in sys.modules:
+                is_own_pid = type(value) is int and value == os.getpid()  # each process's to set
+                if (
+                    not (is_code or is_own_pid)
+                    and name in home
+                    and home.get("__name__") in sys.modules
+                ):
                     found[home["__name__"], name] = home[name]
     return [(*place, value) for place, value in found.items()]
 

@@ -73,7 +73,7 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # index_select lacks the
 
 def _as_positions(keys: Any) -> np.ndarray[Any, Any] | None:
     if isinstance(keys, torch.Tensor):
-        keys = keys.tolist()
+        keys = [] if keys.dtype is torch.uint8 else keys.tolist()  # which index as masks
     elif isinstance(keys, np.ndarray):
         return keys.astype(np.int64) if keys.dtype.kind == "i" and keys.ndim == 1 else None
     if not len(keys) or not set(map(type, keys)) <= {int, np.int64, np.int32}:

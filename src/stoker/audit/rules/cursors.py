@@ -73,7 +73,9 @@ def _is_split_by_worker(scene: Scene, reader: Reader, touch: Touch) -> bool:
 
 def _is_handle(value: object) -> bool:
     kind = type(value)
-    return is_a(value, io.IOBase) or kind.__name__ in ("VideoCapture", "_TemporaryFileWrapper")
+    is_csv = kind.__module__ in ("csv", "_csv") and hasattr(kind, "__next__")
+    wrappers = ("VideoCapture", "_TemporaryFileWrapper")
+    return is_a(value, io.IOBase) or is_csv or kind.__name__ in wrappers
 
 
 def _reads_handle_in_turn(scene: Scene, reader: Reader, touch: Touch) -> bool:
