@@ -1,8 +1,11 @@
 """Frames in order, and random clips, of an H.264 video with B-frames."""
 
 import itertools
+import multiprocessing
 import random
+import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -18,7 +21,7 @@ from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
 from stoker.readers import Video
 
 WIDTH, HEIGHT = 640, 360
-FRAMES = 9000
+FRAMES = 6000
 BATCH = 64
 CLIP, CLIPS = 16, 128
 _SCENE = 750
@@ -73,6 +76,15 @@ class Opened(torch.utils.data.Dataset):
         return rate(lambda: loader, len(self))
 
 
+def _straight(path: Path, count: int) -> float:
+    with av.open(path) as container:
+        container.streams.video[0].thread_count = 1
+        convert = partial(av.video.reformatter.VideoReformatter().reformat, threads=1)
+        decoded = itertools.islice(container.decode(video=0), count)
+        arrays = (convert(frame, format="rgb24").to_ndarray()[None] for frame in decoded)
+        return rate(lambda: arrays, count)
+
+
 def frames(folder: Path, runs: int, gop: int = 30) -> None:
     path = folder / "video.mp4"
     isolated(partial(write_video, path, gop))
@@ -86,13 +98,12 @@ def frames(folder: Path, runs: int, gop: int = 30) -> None:
 
         return Opened(lambda: cv2.VideoCapture(str(path)), read, range(250, 500, 2)).rate(16)
 
-    def straight() -> float:
-        with av.open(path) as container:
-            container.streams.video[0].thread_count = 1
-            convert = partial(av.video.reformatter.VideoReformatter().reformat, threads=1)
-            decoded = container.decode(video=0)
-            arrays = (convert(frame, format="rgb24").to_ndarray()[None] for frame in decoded)
-            return rate(lambda: arrays, FRAMES)
+    def side_by_side() -> float:
+        """What two cores can give: two decodes that hand nothing over."""
+        started = time.perf_counter()
+        with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork")) as pool:
+            list(pool.map(_straight, [path] * WORKERS, [FRAMES // WORKERS] * WORKERS))
+        return FRAMES / (time.perf_counter() - started)
 
     def ours(stretches: bool) -> float:
         video = Video(path)
@@ -103,8 +114,9 @@ def frames(folder: Path, runs: int, gop: int = 30) -> None:
     contenders = {
         "cv2, a seek per frame": seek_per_frame,
         "Video, one order": partial(ours, False),
-        "PyAV, straight": straight,
+        "PyAV, straight": partial(_straight, path, FRAMES),
         "Video, a stretch each": partial(ours, True),
+        "PyAV, two at once": side_by_side,
     }
     rates = compete(contenders, runs, "Frames/s")
     for subject, (baseline, target) in itertools.product(
@@ -112,6 +124,7 @@ def frames(folder: Path, runs: int, gop: int = 30) -> None:
         (("cv2, a seek per frame", 30), ("PyAV, straight", 1.5)),
     ):
         compare(rates, subject, baseline, target)
+    compare(rates, "PyAV, two at once", "PyAV, straight")
 
 
 def frames_long_gop(folder: Path, runs: int) -> None:
