@@ -29,6 +29,11 @@ def _blas(modules_loaded: int) -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+def _one_blas_thread() -> Any:
+    """Takes effect at once. As a context manager, it is undone at the end."""
+    return _blas(len(sys.modules)).limit(limits=1)
+
+
 def _may_stop(library: str, code: Iterable[range]) -> bool:
     """Not in a fork that inherited the pool without its threads: stopping would wait for them."""
     if not procfs.was_forked() or not procfs.code_ranges(library, os.getppid()):
@@ -65,21 +70,25 @@ def _one_opencv_thread() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stopped() -> Iterator[None]:
-    """Around forks, which inherit OpenCV's cap. Stopping either pool in the child would hang it."""
+def stopped(*, blas: bool) -> Iterator[None]:
+    """Around forks, which inherit the caps.
+
+    In the child, stopping OpenMP or OpenCV would hang, and capping OpenBLAS would first start its
+    threads. torch leaves BLAS alone, and its thread count changes the last bits of sums.
+    """
     _stop_openmp()
-    with _one_opencv_thread():
+    with _one_opencv_thread(), _one_blas_thread() if blas else contextlib.nullcontext():
         yield
 
 
 def cap(*, forked: bool, blas: bool) -> None:
-    """In a worker. torch leaves BLAS alone, and its thread count changes the last bits of sums."""
+    """In a worker."""
     torch.set_num_threads(1)
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # for a cv2 that is imported later
     if not forked and (cv2 := _opencv()):
         cv2.setNumThreads(1)
-    if blas:
-        _blas(len(sys.modules)).limit(limits=1)
+    if not forked and blas:
+        _one_blas_thread()
 
 
 @contextlib.contextmanager
@@ -87,7 +96,7 @@ def single_threaded(*, opencv: bool) -> Iterator[None]:
     """Around loading in the training process. A thread that starts meanwhile keeps torch's cap."""
     threads = torch.get_num_threads()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_blas(len(sys.modules)).limit(limits=1))
+        stack.enter_context(_one_blas_thread())
         if opencv:
             stack.enter_context(_one_opencv_thread())
         if threads > 1:

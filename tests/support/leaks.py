@@ -10,8 +10,9 @@ import psutil
 
 from tests.support.events import eventually
 
-# Other programs use /dev/shm too; these are the names that a loader can cause.
-SHM_PREFIXES = ("stoker", "torch_", "psm_", "sem.mp-")
+# Other programs use /dev/shm too; these are the names that a loader's buffers can have. Semaphores
+# are left out: stoker makes none, and those of torch's loader in a parallel test would be blamed.
+SHM_PREFIXES = ("stoker", "torch_", "psm_")
 
 
 def running(pid):

@@ -34,6 +34,10 @@ class Job:
         return isinstance(self.dataset, IterableDataset)
 
     @property
+    def caps_native_threads(self) -> bool:
+        return self.by_sample or self.threads != 1
+
+    @property
     def collates_by_default(self) -> bool:
         return self.batched and self.collate_fn is default_collate
 

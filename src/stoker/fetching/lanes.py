@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -20,6 +21,7 @@ from stoker.scheduling.climber import Climber
 
 _MOST_AUTO = 256
 _SHORTEST_ROUND = 0.004
+_LONGEST_RUN = 0.5  # seconds, so that a wrong count does not last through a long batch
 
 
 class Lane:
@@ -61,14 +63,14 @@ class Lanes:
         self._cells = cells
         self._climber = Climber(1, _MOST_AUTO, cores, stride=8) if threads == "auto" else None
         self._count = 1 if threads == "auto" else threads
-        self._exploring = threads == "auto"
+        self._run_size = 2 if threads == "auto" else sys.maxsize
         self._tally = np.zeros(3)  # samples, seconds, CPU seconds
 
     def run(self, positions: range, load: Callable[[int, Lane], Any]) -> None:
-        """While the count is being tried out, a long batch goes in short runs."""
+        """While the count is being tuned, a long batch goes in several runs."""
         room = len(positions)
         while positions:
-            size = max(4, 2 * self._count) if self._exploring else len(positions)
+            size = max(self._run_size, 2 * self._count)
             run, now, positions = _Run(positions[:size]), positions[:size], positions[size:]
             count = min(self._count, len(now))
             self._open(count)
@@ -94,7 +96,8 @@ class Lanes:
         if seconds >= _SHORTEST_ROUND:
             self._tally = np.zeros(3)
             self._count = self._climber.observe(loaded / seconds, cpu / seconds, room)
-            self._exploring = self._climber.on_trial
+            settled = int(loaded / seconds * _LONGEST_RUN)
+            self._run_size = 2 if self._climber.on_trial else min(settled, 4 * self._run_size + 8)
 
     def _open(self, count: int) -> None:
         raise NotImplementedError

@@ -9,8 +9,6 @@ import operator
 import types
 from typing import Any
 
-import torch
-
 from stoker import native_pools
 from stoker.errors import name_samples
 from stoker.fetching import tensor_dataset
@@ -20,6 +18,7 @@ from stoker.fetching.job import Job, Order
 from stoker.fetching.lanes import Lanes, TaskLanes, ThreadLanes
 from stoker.fetching.parts import Part, PartWriter
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
+from stoker.fetching.rows import allocate_privately
 from stoker.fetching.seeding import identify_sample
 from stoker.scheduling import seeds
 from stoker.transport import packing
@@ -81,7 +80,7 @@ class MapFetcher(Fetcher):
 
     def _native_cap(self) -> contextlib.AbstractContextManager[None]:
         job = self._job
-        if self._setting.in_worker or not (job.by_sample or job.threads != 1):
+        if self._setting.in_worker or not job.caps_native_threads:
             return contextlib.nullcontext()
         return native_pools.single_threaded(opencv=job.threads != 1)
 
@@ -145,7 +144,7 @@ class MapFetcher(Fetcher):
         open_batch = self._setting.open_batch
         if order.part is None:
             # Under threads the copies into the batch run side by side, with workers or without.
-            self._make_rows(len(order.keys), torch.UntypedStorage if self._lanes else None)
+            self._make_rows(len(order.keys), allocate_privately if self._lanes else None)
         elif open_batch is not None and self._job.collates_by_default:
             self._rows = PartWriter(len(order.keys), order.part, open_batch)
 

@@ -56,6 +56,11 @@ def empty(allocate: Allocate, shape: Sequence[int], dtype: torch.dtype) -> torch
     return torch.empty(0, dtype=dtype, device="cpu").set_(allocate(size)).view(shape)
 
 
+def allocate_privately(size: int) -> torch.UntypedStorage:
+    """numpy asks for huge pages, which are far cheaper to fill than torch's small ones."""
+    return torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+
+
 def is_record(kind: type) -> bool:
     """Whether a container of this type can be rebuilt from its fields alone."""
     named = kind.__bases__ == (tuple,) and hasattr(kind, "_fields")

@@ -105,7 +105,7 @@ class SampleFeed(ParallelFeed):
             if not self._splitter.wants_more(queued, load[seat], loop_is_waiting=loop_is_waiting):
                 return
             may_look_further = len(self._window) < _WIDEST_WINDOW * self._size
-            if not self._unsent and loop_is_waiting and not queued and may_look_further:
+            if not self._unsent and loop_is_waiting and may_look_further:
                 self._pull_unless_ended()
             if not self._unsent or not self._start(split := self._unsent[0], len(seats)):
                 return

@@ -18,6 +18,7 @@ from stoker.iteration.orders import Orders
 from stoker.iteration.record import ErrorLedger, Record
 from stoker.iteration.settings import Settings
 from stoker.iteration.watchdog import Watchdog
+from stoker.system import memory
 
 
 class LocalFeed:
@@ -30,7 +31,7 @@ class LocalFeed:
         kind = StreamFetcher if job.is_stream else MapFetcher
         setting = Setting(self._cells, "in the training process", event_loops=record.event_loops)
         self._keeper = None
-        if (job.by_sample or job.threads != 1) and not tensor_dataset.applies_to(job):
+        if job.caps_native_threads and not tensor_dataset.applies_to(job):
             build_copies = provisions.copy_builder(job)
             setting = replace(setting, prepare_thread=build_copies)
             if job.by_sample:
@@ -38,6 +39,8 @@ class LocalFeed:
                 scene = Scene(job, loads_here=True)
                 setting = replace(setting, seeder=provisions.make_seeder(scene))
                 self._keeper = provisions.DrawKeeper(scene)
+        if job.threads != 1:
+            memory.tune_allocator()
         self._fetcher = kind(job, setting)
         self._watchdog = Watchdog(self._cells, settings, self._fetcher)
         record.workers, record.start_method = 0, "none"

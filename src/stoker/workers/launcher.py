@@ -65,7 +65,7 @@ def _guarded_fork(job: Job, repairs: tuple[Repair, ...]) -> Iterator[Forked]:
     was_on = gc.isenabled()
     gc.disable()  # until the child has frozen what it inherits
     try:
-        with native_pools.stopped():
+        with native_pools.stopped(blas=job.caps_native_threads):
             yield Forked(job, repairs, was_on)
     finally:
         if was_on:

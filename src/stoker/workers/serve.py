@@ -102,7 +102,7 @@ class _Server:
         else:
             job = source.open()
             gc.freeze()
-        native_pools.cap(forked=isinstance(source, Forked), blas=job.by_sample or job.threads != 1)
+        native_pools.cap(forked=isinstance(source, Forked), blas=job.caps_native_threads)
         torch_private.redirect_shared_storage(self._allocate_for_collate)
         random_state.seed_worker(identity.base_seed, identity.id)
         seed = identity.base_seed + identity.id
