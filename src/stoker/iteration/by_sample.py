@@ -66,6 +66,7 @@ class SampleFeed(ParallelFeed):
 
     def _new_window(self) -> Window:
         self._unsent: deque[_Split] = deque()
+        self._heard: set[Seat] = set()
         self._follow_ups: deque[tuple[_Split, Order]] = deque()
         self._left_at = None
         return Window(1, self._size, in_order=self._settings.in_order)
@@ -99,7 +100,11 @@ class SampleFeed(ParallelFeed):
         while self._follow_ups:
             split, order = self._follow_ups.popleft()
             self._send(split, order, min(seats, key=load.__getitem__), load)
-        while True:
+        # A worker that has not answered since it was last given work may be on a slow sample.
+        heard, self._heard = self._heard, set()
+        if loop_is_waiting:
+            seats = [seat for seat in seats if seat in heard or len(seat.tasks) < 2]
+        while seats:
             seat = min(seats, key=load.__getitem__)
             queued = len(seat.tasks)
             if not self._splitter.wants_more(queued, load[seat], loop_is_waiting=loop_is_waiting):
@@ -107,7 +112,7 @@ class SampleFeed(ParallelFeed):
             may_look_further = len(self._window) < _WIDEST_WINDOW * self._size
             if not self._unsent and loop_is_waiting and may_look_further:
                 self._pull_unless_ended()
-            if not self._unsent or not self._start(split := self._unsent[0], len(seats)):
+            if not self._unsent or not self._start(split := self._unsent[0], len(load)):
                 return
             order, size = split.batch.order, len(split.batch.order.keys)
             part = range(split.handed_out, min(size, split.handed_out + split.part_size))
@@ -141,6 +146,7 @@ class SampleFeed(ParallelFeed):
         task, result = arrival.task, arrival.result
         split = self._splits[task.batch]
         split.outstanding -= 1
+        self._heard.add(arrival.seat)
         if task.samples and not task.order.gathered:
             sent = 0 if task.order.part is None else arrival.size
             self._splitter.worked(task.samples, result.seconds, sent)

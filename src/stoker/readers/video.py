@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -96,7 +97,10 @@ class Video(Reader):
             raise Damaged("the video changes its size within the clip; give Video a size")
         whole = (self._clip, *shape) if self._clip > 1 else shape
         pixels = torch.empty(whole, dtype=torch.uint8, device="cpu")
-        targets = pixels.numpy().reshape(-1, *shape[1:])
+        # Not pixels.numpy(), after which the loader could no longer tell that nothing else holds
+        # this memory, and would keep every frame until the batch is full.
+        memory = (ctypes.c_uint8 * pixels.numel()).from_address(pixels.data_ptr())
+        targets = np.frombuffer(memory, np.uint8).reshape(-1, *shape[1:])
         for target, plane in zip(targets, (p for planes in clip for p in planes), strict=True):
             np.copyto(target, plane)
         return pixels
