@@ -46,6 +46,9 @@ def main() -> None:
                 print(f"measuring {name}, workers: {case.workers}", file=sys.stderr)
                 if arguments.only != "memory":
                     speeds[case] = speed.measure(case, [BASELINE, SUBJECT], folder, arguments.runs)
+                    # The whole takes many minutes, so each row is shown as it comes.
+                    row = report.speed_table({case: speeds[case]}, arguments.runs)
+                    print(row.splitlines()[-1], file=sys.stderr)
                 if arguments.only != "speed" and memory.AVAILABLE:
                     peaks[case] = {
                         BASELINE: memory.measure(case, BASELINE, folder, memory.EARLY_EPOCHS),

@@ -11,7 +11,6 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "stoker"
 DOCUMENTS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_WRITTEN_YET = {"benchmarks.md"}
 
 
 def prose(document):
@@ -48,7 +47,7 @@ def resolves(link, document):
 
 @pytest.mark.parametrize("document", DOCUMENTS, ids=lambda document: document.name)
 def test_relative_links_resolve(document):
-    assert {link for link in links(document) if not resolves(link, document)} <= NOT_WRITTEN_YET
+    assert {link for link in links(document) if not resolves(link, document)} == set()
 
 
 def layers():

@@ -24,7 +24,7 @@ class BatchFeed(ParallelFeed):
             self._held_back.append((self._pool.seats[worker], task))
 
     def _submit(self, *, loop_is_waiting: bool) -> None:
-        while self._held_back:
+        while self._held_back and not self._waits_for_a_slab(loop_is_waiting):
             seat, task = self._held_back[0]
             if task.batch in self._batches:
                 if (allowance := self._budget.admit(task.batch)) is None:
@@ -32,6 +32,20 @@ class BatchFeed(ParallelFeed):
                 task.allowance = allowance
                 self._pool.submit(seat, task)
             self._held_back.popleft()
+
+    def _waits_for_a_slab(self, loop_is_waiting: bool) -> bool:
+        """Whether the last batch of the window should start one step later.
+
+        The loop lets go of its previous batch just after it gets the next. Waiting for that slab
+        saves making another, and costs nothing while each worker has other work.
+        """
+        is_last = len(self._held_back) == 1 and len(self._window) == self._size
+        has_slack = self._settings.prefetch > 1 and self._size > 2
+        if not (is_last and has_slack and self._delivered) or loop_is_waiting:
+            return False
+        if self._pool.slabs.has_loans:
+            self._pool.flush()  # so that a free slab goes to an earlier batch that lacks one
+        return self._pool.slabs.has_loans and not self._pool.slabs.has_free
 
     def _accept(self, arrival: Arrival) -> None:
         result, worker = arrival.result, arrival.seat.identity.id

@@ -151,6 +151,8 @@ class ParallelFeed:
         while (number := window.take()) is None:
             self._refill(loop_is_waiting=True)
             if not window:
+                if self._settings.persistent:
+                    self._pool.end_epoch()
                 self._end_epoch()
                 raise StopIteration
             if not window.has_next:
@@ -307,6 +309,7 @@ class ParallelFeed:
             self._drop(number)
         # Buffers wait for the next epoch, but nothing stays behind after a break or an error.
         if complete and not self._settings.persistent:
+            self._pool.end_epoch()
             self._record.keep_slabs(self._pool.slabs)
         else:
             self._pool.slabs.clear()

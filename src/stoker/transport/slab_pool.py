@@ -96,6 +96,7 @@ class SlabPool(ForkAware):
         self._free: list[Slab] = []
         self._loans: list[_Loan] = []
         self._loans_made = 0
+        self._saw_fork = False
         self.window = 0  # batches that may be in flight
         self._recent_sizes: deque[int] = deque(maxlen=32)
         self.dropped: list[Slab] = []  # for the owner to announce to the workers, and clear
@@ -128,6 +129,10 @@ class SlabPool(ForkAware):
     def has_free(self) -> bool:
         return bool(self._free)
 
+    @property
+    def has_loans(self) -> bool:
+        return bool(self._loans)
+
     def take(self) -> Slab | None:
         """The free slab that was used last, whose pages are the likeliest to be in a cache."""
         return self._free.pop() if self._free else None
@@ -136,6 +141,7 @@ class SlabPool(ForkAware):
         """Take back the slabs that the user has let go of."""
         still_out = []
         for loan in self._loans:
+            self._saw_fork |= any(region.seen_by for region in loan.regions)
             if any(STRANGER in region.seen_by for region in loan.regions):
                 self._give_up(loan)
             elif any(region.visible for region in loan.regions):
@@ -145,7 +151,20 @@ class SlabPool(ForkAware):
                 # A kept loan has holes, which could not be filled without a risk of SIGBUS.
                 self.put(loan.slab, reusable=not loan.kept)
         self._loans = still_out
-        while len(self._free) > self.window + 2:
+        self._keep_free(self.window + 2)
+
+    def end_epoch(self) -> None:
+        """Drop what bad moments have added, or the pool would creep up over the epochs.
+
+        A full window and the loop's batch are needed, and one more if the loop holds its last batch
+        through the next fork.
+        """
+        self.reclaim()
+        self._keep_free(self.window + (not self._loans) + self._saw_fork)
+        self._saw_fork = False
+
+    def _keep_free(self, most: int) -> None:
+        while len(self._free) > most:
             self.dropped.append(self._free.pop(0))
 
     def _notice_if_kept(self, loan: _Loan) -> None:

@@ -224,6 +224,10 @@ class Pool:
         for task in tasks:
             self.submit(seat, task)
 
+    def end_epoch(self) -> None:
+        self.slabs.end_epoch()
+        self.flush()
+
     def dismiss(self, seats: list[Seat]) -> None:
         if seats:
             process.stop_all([seat.worker for seat in seats])
