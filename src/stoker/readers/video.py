@@ -100,7 +100,7 @@ class Video(Reader):
         # Not pixels.numpy(), after which the loader could no longer tell that nothing else holds
         # this memory, and would keep every frame until the batch is full.
         memory = (ctypes.c_uint8 * pixels.numel()).from_address(pixels.data_ptr())
-        targets = np.frombuffer(memory, np.uint8).reshape(-1, *shape[1:])
+        targets = np.ctypeslib.as_array(memory).reshape(-1, *shape[1:])
         for target, plane in zip(targets, (p for planes in clip for p in planes), strict=True):
             np.copyto(target, plane)
         return pixels

@@ -239,6 +239,7 @@ class Pool:
         process.stop_all([seat.worker for seat in self.seats])
         for seat in self.seats:
             self.vacate(seat)
+            seat.tasks.clear()  # a stream that has ended leaves some unanswered
 
     @property
     def processes(self) -> Sequence[Any]:
