@@ -12,6 +12,7 @@ _ROUND = 0.3  # seconds, at least
 _WAITING, _NOT_WAITING = 0.05, 0.02
 _HEADROOM = 1.5
 _FULLY_EMPLOYED = 0.6
+_HARDLY_COMPUTING = 0.3
 
 
 @dataclass
@@ -72,7 +73,10 @@ class Tuner:
         elif waiting > _WAITING and employed > _FULLY_EMPLOYED * self.workers:
             # Per second of work, which the ends of epochs and of rounds do not distort.
             rate, used = (self.workers * total / done.busy for total in (done.samples, done.cpu))
-            self._climber.observe(rate, max(used, self._cores - idle_cores), room)
+            # Samples that hardly compute gain from more workers even on a busy machine.
+            if used > _HARDLY_COMPUTING * self._cores:
+                used = max(used, self._cores - idle_cores)
+            self._climber.observe(rate, used, room)
         elif self._calm_rounds >= 2:
             self._climber.reset_to(min(self.workers, needed))
         return self.workers
