@@ -1,0 +1,137 @@
+"""Makes torch's DataLoader mean stoker's, also for code that got hold of it earlier."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import gc
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+from stoker import options, torch_private
+from stoker.loader import DataLoader
+
+TorchLoader: Any = DataLoader.__base__
+
+_lock = threading.RLock()
+_defaults: dict[str, Any] = vars(options).setdefault("defaults", {})
+
+
+def install(**defaults: Any) -> None:
+    """Make `torch.utils.data.DataLoader` stoker's, for the rest of this process.
+
+    It covers modules, subclasses and loaders from before the call too. A subclass that brings an
+    iterator of its own keeps it.
+
+    Args:
+        **defaults: Values of stoker's own arguments for each loader that gives none, where they
+            can apply to its dataset. `num_workers` overrides what loaders are given. Another call
+            adds to them.
+    """
+    checked = {name: _checked(name, value) for name, value in defaults.items()}
+    with _lock:
+        _defaults.update(checked)
+        if "__new__" not in vars(TorchLoader):
+            _redirect_torchs_class()
+            for subclass in TorchLoader.__subclasses__():
+                _rebase(subclass)
+            _rebind_globals()
+            _convert_loaders()
+
+
+def _checked(name: str, value: Any) -> Any:
+    known = ("num_workers", *options.Options._fields)
+    if name not in known:
+        guesses = difflib.get_close_matches(name, known, n=1)
+        raise TypeError(
+            f"stoker.install() takes no argument {name!r}. "
+            + (f"Did you mean {guesses[0]!r}? " if guesses else "")
+            + f"It takes {', '.join(known)}."
+        )
+    resolved = options.resolve(name, value)
+    if name == "num_workers" and (type(value) is bool or not _is_count(resolved)):
+        raise ValueError(
+            f'num_workers must be "auto" or an integer of 0 or more, but got num_workers={value!r}'
+        )
+    return resolved
+
+
+def _is_count(value: Any) -> bool:
+    return hasattr(value, "__index__") and value >= 0
+
+
+def _redirect_torchs_class() -> None:
+    """For the references that no search can find: default arguments, closures, partials."""
+
+    @functools.wraps(TorchLoader.__init__, assigned=())  # for inspect.signature
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        kind = DataLoader if cls is TorchLoader else cls
+        inherited = super(TorchLoader, kind).__new__  # type: ignore[arg-type]
+        return inherited(kind) if inherited is object.__new__ else inherited(kind, *args, **kwargs)
+
+    def init_subclass(cls: type, **kwargs: Any) -> None:
+        super(TorchLoader, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        _rebase(cls)
+
+    TorchLoader.__new__ = staticmethod(new)
+    TorchLoader.__init_subclass__ = classmethod(init_subclass)
+    # pickle finds a class by its name, and the old name is about to mean another.
+    TorchLoader.__module__, TorchLoader.__qualname__ = __name__, "TorchLoader"
+    for name in ("_options", "_record"):
+        setattr(DataLoader, name, _MadeOnDemand(name))
+
+
+def _rebase(subclass: type) -> None:
+    if not issubclass(subclass, DataLoader):
+        subclass.__bases__ = tuple(
+            DataLoader if base is TorchLoader else base for base in subclass.__bases__
+        )
+
+
+def _rebind_globals() -> None:
+    """So that it makes no difference whether a module was imported before install() or after."""
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and name.partition(".")[0] != "stoker":
+            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
+            names.update(
+                {k: DataLoader for k, value in list(names.items()) if value is TorchLoader}
+            )
+
+
+def _convert_loaders() -> None:
+    # type(), as isinstance() would ask proxies for their __class__.
+    for loader in [found for found in gc.get_objects() if issubclass(type(found), TorchLoader)]:
+        if type(loader) is TorchLoader:
+            object.__setattr__(loader, "__class__", DataLoader)
+        if "_options" not in vars(loader) and "dataset" in vars(loader):
+            _complete(loader)
+
+
+class _MadeOnDemand:
+    """For loaders that never ran stoker's __init__: from an old pickle, or of such a subclass."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: DataLoader[Any] | None, owner: type | None = None) -> Any:
+        if loader is None:
+            return self
+        _complete(loader)
+        return vars(loader)[self._name]
+
+
+def _complete(loader: DataLoader[Any]) -> None:
+    """Give a loader what stoker's __init__ would have added to torch's."""
+    has = vars(loader)
+    model = DataLoader(has.get("dataset", ()))
+    for name in (*options.Options._fields, "_options", "_record"):
+        if name.startswith("_") or not hasattr(type(loader), name):
+            has.setdefault(name, vars(model)[name])
+    if type(loader)._get_iterator is DataLoader._get_iterator and "num_workers" in has:
+        torch_private.forget_iterator(loader)
+        if "num_workers" in _defaults:
+            loader.num_workers = model.num_workers
+            loader.prefetch_factor = loader.prefetch_factor or model.prefetch_factor
+            loader.timeout = loader.timeout if model.num_workers else 0
