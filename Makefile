@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(if $(PHOTOS),"$$PHOTOS")
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q --numprocesses 2
+	$(BIN)/python -m pytest -q --numprocesses 3 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import reprlib
 import sys
@@ -9,8 +10,13 @@ import warnings
 from collections.abc import Sequence
 from types import FrameType
 
+from stoker import ranks
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MOST_KEYS_SHOWN = 16
+
+log = logging.getLogger("stoker")
+log.addHandler(logging.NullHandler())
 
 
 class StokerWarning(UserWarning):
@@ -21,6 +27,8 @@ class StokerWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn from the first line on the stack that is not the loader's own."""
+    message = ranks.label() + message
+    log.info("%s", message)  # below WARNING, or a program that logs would show it twice
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_back is not None and _is_loader_code(frame):

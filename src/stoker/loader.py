@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
-from torch.utils.data import Dataset, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import Dataset, IterableDataset
 
-from stoker import options, torch_private
+from stoker import observation, options, torch_private
 from stoker.audit import bytecode
-from stoker.fetching.job import ErrorPolicy, Job, Threads
+from stoker.fetching.job import ErrorPolicy, Executor, Job, Threads
 from stoker.iteration import staging
 from stoker.iteration.iterator import Iterator
 from stoker.iteration.record import Record
@@ -42,6 +42,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             that `on_error` drops.
         stall_warning: Seconds without progress before a report.
         memory_limit: Bytes of batches in flight. None: half of the memory that is free.
+        progress: Show a bar for each epoch, with the rate and the share of time spent waiting.
+        executor: "ray" runs the workers of a map-style dataset on a Ray cluster.
     """
 
     schedule: Literal["batch", "sample"] | None
@@ -53,7 +55,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     max_restarts: int
     stall_warning: float
     memory_limit: int | None
+    progress: bool
+    executor: Executor
 
+    @options.with_defaults
     def __init__(
         self,
         dataset: Dataset[_T_co],
@@ -83,7 +88,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         max_restarts: int = 3,
         stall_warning: float = 30.0,
         memory_limit: int | None = None,
+        progress: bool = False,
+        executor: Executor = "local",
     ) -> None:
+        if (imposed := options.imposed_workers(dataset, num_workers)) is not None:
+            num_workers = imposed
+            if imposed == 0:  # torch refuses these without workers
+                timeout, persistent_workers = 0, False
+                prefetch_factor = multiprocessing_context = None
         self._options = options.Options(
             schedule=schedule,
             threads=threads,
@@ -94,6 +106,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             max_restarts=max_restarts,
             stall_warning=stall_warning,
             memory_limit=memory_limit,
+            progress=progress,
+            executor=executor,
         )
         for name, value in self._options._asdict().items():
             if _is_ours(type(self), name):
@@ -120,25 +134,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
         )
         self.in_order = in_order  # set here, as torch 2.4 and 2.5 lack the argument
-        self._check_dataset_kind()
-
-    def _check_dataset_kind(self) -> None:
-        extra = self._options
-        if isinstance(self.dataset, IterDataPipe | MapDataPipe):
-            ignored = extra.device, extra.batch_transform, extra.memory_limit
-            if any(ignored) or (extra.on_error, extra.threads) != ("raise", 1) or extra.schedule:
-                raise ValueError(
-                    "A DataPipe is loaded by torch's own iterator, which knows none of schedule, "
-                    "threads, device, batch_transform, on_error and memory_limit."
-                )
-        if isinstance(self.dataset, IterableDataset):
-            for name, allowed in (("schedule", (None, "batch")), ("threads", (1, "auto"))):
-                if (value := getattr(extra, name)) not in allowed:
-                    raise ValueError(
-                        f"{name}={value!r} needs a map-style dataset: an iterable one gives its "
-                        f"samples only one after another. Leave {name} out, or add __getitem__ "
-                        "and __len__ to a plain Dataset."
-                    )
+        options.check_dataset_kind(dataset, self._options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_workers":
@@ -153,8 +149,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return value
 
     def _get_iterator(self) -> Any:
-        self._check_dataset_kind()
-        if isinstance(self.dataset, IterDataPipe | MapDataPipe):
+        options.check_dataset_kind(self.dataset, self._options)
+        if options.is_data_pipe(self.dataset):
             return super()._get_iterator()  # which seeds and shards their graphs
         if self.num_workers == 0:
             if self.timeout != 0:
@@ -163,6 +159,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self.check_worker_number_rationality()
             if not self.prefetch_factor:
                 raise AssertionError("prefetch_factor must be greater than 0 with workers")
+        meter = self._record.meter
+        if observation.make_observer is not None and meter.observer is None:
+            meter.observer = observation.make_observer(self)
         iterator = Iterator(self, self._settings(), self._record)
         self._record.iterators.add(iterator)
         return iterator
@@ -177,6 +176,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         by_sample = extra.schedule == "sample" or (
             auto_workers and not (extra.schedule or is_stream)
         )
+        observer = self._record.meter.observer
         threads = 1 if is_stream else extra.threads
         pin = staging.will_pin(self.pin_memory, self.pin_memory_device)
         job = Job(
@@ -190,13 +190,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             by_sample=by_sample,
             threads=threads,
             cores=cores.available() / max(1, self.num_workers) if threads == "auto" else 1,
+            executor=extra.executor,
+            worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
         )
         return Settings(
             job=job,
             sampler=self.batch_sampler if batched else self.sampler,
             generator=self.generator,
             workers=int(self.num_workers),
-            auto_workers=auto_workers and by_sample,
+            auto_workers=auto_workers and by_sample and extra.executor == "local",
             prefetch=self.prefetch_factor or 0,
             persistent=self.persistent_workers and self.num_workers > 0,
             in_order=self.in_order,
@@ -204,19 +206,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             stage=staging.stage_for(extra.device, pin=pin),
             batch_transform=extra.batch_transform,
             memory_limit=None if extra.memory_limit is None else int(extra.memory_limit),
+            progress=extra.progress,
             limits=Limits(self.timeout, extra.stall_warning, extra.max_restarts),
         )
 
     def stats(self) -> Stats:
         """A snapshot of what this loader has done."""
-        record = self._record
-        return Stats(
-            batches=record.batches,
-            restarts=record.restarts,
-            errors=list(record.errors.values()),
-            workers=record.workers,
-            start_method=record.start_method,
-        )
+        return self._record.stats()
 
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and iter() starts anew."""

@@ -1,17 +1,21 @@
-"""Checks the values of the arguments that stoker adds."""
+"""The arguments that stoker adds: their values, their defaults, and the datasets they suit."""
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 
 from stoker.errors import show
-from stoker.fetching.job import ErrorPolicy, Threads
+from stoker.fetching.job import ErrorPolicy, Executor, Threads
 from stoker.fetching.progress import MOST_LANES
 from stoker.system import cores
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 class Options(NamedTuple):
@@ -24,6 +28,8 @@ class Options(NamedTuple):
     max_restarts: int
     stall_warning: float
     memory_limit: int | None
+    progress: bool
+    executor: Executor
 
 
 class _Rule(NamedTuple):
@@ -62,7 +68,14 @@ _RULES = {
         (numbers.Real, type(None)),
         lambda value: value is None or 1 <= value < float("inf"),
     ),
+    "progress": _Rule("True or False", (bool,), lambda value: True),
+    "executor": _Rule('"local" or "ray"', (str,), lambda value: value in ("local", "ray")),
 }
+# The values that an iterable dataset allows, where it does not allow all.
+_FOR_STREAMS = {"schedule": (None, "batch"), "threads": (1, "auto"), "executor": ("local",)}
+
+defaults: dict[str, Any] = {}
+"""Given to stoker.install(): values for loaders that give none, and a num_workers for all."""
 
 
 class AutoWorkers(int):
@@ -103,7 +116,57 @@ def _usable_device(value: Any) -> torch.device:
 
 
 def _check(name: str, rule: _Rule, value: Any) -> None:
-    right_type = isinstance(value, rule.types) and type(value) is not bool
+    right_type = isinstance(value, rule.types) and (type(value) is not bool or bool in rule.types)
     if not right_type or not rule.allows(value):
         # Also for a wrong type, as torch does for batch_size and drop_last.
         raise ValueError(f"{name} must be {rule.accepts}, but got {name}={show(value)}")
+
+
+def is_data_pipe(dataset: Any) -> bool:
+    return isinstance(dataset, IterDataPipe | MapDataPipe)
+
+
+def check_dataset_kind(dataset: Any, extra: Options) -> None:
+    if is_data_pipe(dataset):
+        given = extra.device, extra.batch_transform, extra.memory_limit, extra.schedule
+        chosen = extra.on_error, extra.threads, extra.executor, extra.progress
+        if any(given) or chosen != ("raise", 1, "local", False):
+            raise ValueError(
+                "A DataPipe is loaded by torch's own iterator, which knows none of schedule, "
+                "threads, device, batch_transform, on_error, memory_limit, progress and executor."
+            )
+    if isinstance(dataset, IterableDataset):
+        for name, allowed in _FOR_STREAMS.items():
+            if (value := getattr(extra, name)) not in allowed:
+                raise ValueError(
+                    f"{name}={value!r} needs a map-style dataset: an iterable one gives its "
+                    f"samples only one after another. Leave {name} out, or add __getitem__ "
+                    "and __len__ to a plain Dataset."
+                )
+
+
+def defaults_for(dataset: Any) -> dict[str, Any]:
+    """Those that suit it. A loader inside a worker is the dataset's own affair."""
+    if not defaults or is_data_pipe(dataset) or get_worker_info() is not None:
+        return {}
+    limits: dict[str, Any] = _FOR_STREAMS if isinstance(dataset, IterableDataset) else {}
+    return {name: value for name, value in defaults.items() if value in limits.get(name, [value])}
+
+
+def with_defaults(init: _Init) -> _Init:
+    """Wraps DataLoader.__init__, which cannot tell a value that was given from its own default."""
+
+    @functools.wraps(init)
+    def fill_in(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        suited = defaults_for(args[0] if args else kwargs.get("dataset"))
+        suited.pop("num_workers", None)
+        init(self, *args, **{**suited, **kwargs})
+
+    return cast(_Init, fill_in)
+
+
+def imposed_workers(dataset: Any, asked: Any) -> Any:
+    """A stream that was written for one process is not split, and several would repeat it."""
+    if isinstance(dataset, IterableDataset) and asked in (0, 1):
+        return None
+    return defaults_for(dataset).get("num_workers")

@@ -20,3 +20,9 @@ def current() -> Ranks:
     own, count = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     rank = int(own) if own.isdecimal() else 0
     return Ranks(rank, max(rank + 1, int(count) if count.isdecimal() else 1))
+
+
+def label() -> str:
+    """What a report starts with. Nothing in a job of one process."""
+    own, total = current()
+    return f"[rank {own}] " if total > 1 else ""

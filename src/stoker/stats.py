@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stoker.errors import show, show_bytes
+
+
+class SlowSample(NamedTuple):
+    index: Any
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts run from the loader's construction. The rest describes its latest iterator."""
+    """Counts and times run from the loader's construction. Workers are the latest iterator's."""
 
     batches: int
     """Batches delivered."""
@@ -19,4 +26,63 @@ class Stats:
     workers: int
     """Worker processes in use, which may be fewer than were asked for."""
     start_method: str
-    """ "fork", "spawn", "forkserver", or "none" when loading in the training process."""
+    """ "fork", "spawn", "forkserver", "ray", or "none" when loading in the training process."""
+    start_reason: str = ""
+    """Why workers were started that way, or not at all."""
+    samples: int = 0
+    """Samples delivered."""
+    seconds: float = 0.0
+    """The loop's time within epochs: waiting for the loader, and its own steps."""
+    rate: float = 0.0
+    """Samples per second."""
+    wait_fraction: float = 0.0
+    """The share of `seconds` spent in iter() and next()."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """Seconds. The loop's: startup (until each epoch's first batch), wait (later), batch_transform
+    and step. Summed over workers: load, collate, transfer, and the cpu time of those three."""
+    slowest: list[SlowSample] = field(default_factory=list)
+    """The ten slowest samples, slowest first."""
+    worker_memory: list[int] = field(default_factory=list)
+    """The bytes private to each worker that is running on this machine."""
+
+    def to_dict(self) -> dict[str, float | str]:
+        """Flat numbers and strings, as experiment trackers take them."""
+        return {
+            "batches": self.batches,
+            "samples": self.samples,
+            "seconds": self.seconds,
+            "rate": self.rate,
+            "wait_fraction": self.wait_fraction,
+            **{f"{stage}_seconds": seconds for stage, seconds in self.stages.items()},
+            "slowest_seconds": self.slowest[0].seconds if self.slowest else 0.0,
+            "slowest_index": show(self.slowest[0].index) if self.slowest else "",
+            "restarts": self.restarts,
+            "errors": len(self.errors),
+            "workers": self.workers,
+            "worker_memory": sum(self.worker_memory),
+            "start_method": self.start_method,
+            "start_reason": self.start_reason,
+        }
+
+    def __str__(self) -> str:
+        def stages(*names: str) -> str:
+            return ", ".join(f"{name} {self.stages.get(name, 0.0):.2f} s" for name in names)
+
+        slowest = (f"{show(index)} ({seconds * 1e3:.3g} ms)" for index, seconds in self.slowest[:5])
+        memory = self.worker_memory
+        rows = {
+            "Delivered": f"{self.batches:,} batches, {self.samples:,} samples in "
+            f"{self.seconds:.2f} s: {self.rate:,.1f} samples/s",
+            "Waiting": f"{self.wait_fraction:.0%} of the loop's time",
+            "Loop": stages("startup", "wait", "batch_transform", "step"),
+            "Loading": stages("load", "collate", "transfer", "cpu"),
+            "Slowest": ", ".join(slowest),
+            "Workers": f"{self.workers}, start method {self.start_method}. {self.start_reason}",
+            "Memory": memory
+            and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
+            "Faults": f"{self.restarts} restarts, {len(self.errors)} samples skipped or replaced",
+        }
+        return "\n".join(f"{name:<10} {text}".rstrip() for name, text in rows.items() if text)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

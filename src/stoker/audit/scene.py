@@ -36,6 +36,7 @@ class Repair:
     """Prepared in the training process, and run in each forked worker."""
 
     run: Callable[[], None]
+    what: str = ""  # for the user, unless it is a mere precaution
 
 
 Finding = Hazard | Repair

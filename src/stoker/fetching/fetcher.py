@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import signal
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextvars import Token
@@ -23,6 +24,7 @@ from stoker.fetching.progress import PHASE, Phase
 from stoker.fetching.rows import Allocate, Rows
 from stoker.fetching.seeding import SampleRng, Seeder
 from stoker.fetching.tensor_dataset import is_plain_subset
+from stoker.fetching.timing import Stopwatch
 from stoker.scheduling import seeds
 
 # An exit is no way for a sample to end: it would pass for the end of the epoch, or of the program.
@@ -61,6 +63,7 @@ class Fetcher:
         self._setting = setting
         self._cells = setting.cells
         self._rows: Absorber | None = None
+        self.stopwatch = Stopwatch(setting.cells, watched=job.worker_hook is not None)
         self.samples: Any = []
         self.keys: Sequence[Any] = ()
         self.dropped: list[Dropped] = []
@@ -108,6 +111,7 @@ class Fetcher:
         self._cells[PHASE] = Phase.COLLATE
         job = self._job
         self._setting.observe(self.samples)
+        began = time.monotonic()
         try:
             if isinstance(self._rows, Rows):
                 return self._rows.collate(self.samples)
@@ -116,6 +120,8 @@ class Fetcher:
             return job.collate_fn(self.samples if job.batched else self.samples[0])
         except SAMPLE_ERRORS as error:
             raise blame(error, "collate_fn", self._explain_collate())  # noqa: B904
+        finally:
+            self.stopwatch.collate_seconds = time.monotonic() - began
 
     def _explain_collate(self) -> str:
         found = self.diagnose(diagnosis.odd_one_out)

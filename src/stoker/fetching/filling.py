@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from stoker.fetching.job import Dropped, Job, Order
 from stoker.fetching.lanes import Lane, Lanes, TaskLanes
 from stoker.fetching.progress import POSITION, STOP, Stopped
 from stoker.fetching.seeding import SampleRng, identify_sample
+from stoker.fetching.timing import SampleTimes
 from stoker.scheduling import seeds
 
 Read = Callable[[Any], Any]
@@ -29,10 +31,16 @@ class Filling:
     """Lanes may call `load` at once: each writes only to the entries of its own place."""
 
     def __init__(
-        self, job: Job, setting: Setting, order: Order, read: Read, rows: Absorber | None
+        self,
+        job: Job,
+        setting: Setting,
+        order: Order,
+        read: Read,
+        rows: Absorber | None,
+        times: SampleTimes | None,
     ) -> None:
         self._job, self._setting, self._order, self._read = job, setting, order, read
-        self._rows = rows
+        self._rows, self._times = rows, times
         # Threads share the generators, so seeding them for one sample would mean nothing.
         self._seeder = setting.seeder if job.threads == 1 else None
         self._samples: list[Any] = [_EMPTY] * len(order.keys)
@@ -69,6 +77,7 @@ class Filling:
 
     def _load(self, place: int, lane: Lane | None) -> None:
         for position, key in self._attempts(place, lane):
+            began = time.monotonic()
             try:
                 self._samples[place] = self._read(key)
             except SAMPLE_ERRORS as error:
@@ -77,10 +86,11 @@ class Filling:
             if inspect.iscoroutine(self._samples[place]):
                 self._samples[place].close()
                 raise IsAsync
-            return self._keep(place, key)
+            return self._keep(place, position, key, began)
 
     async def _load_async(self, place: int, lane: Lane) -> None:
         for position, key in self._attempts(place, lane):
+            began = time.monotonic()
             try:
                 self._samples[place] = self._read(key)
                 if inspect.isawaitable(self._samples[place]):
@@ -89,7 +99,7 @@ class Filling:
                 self._samples[place] = _EMPTY
                 self._drop(place, position, key, error)
                 continue
-            return self._keep(place, key)
+            return self._keep(place, position, key, began)
 
     def _attempts(self, place: int, lane: Lane | None) -> Iterator[tuple[int, Any]]:
         order, cells = self._order, self._setting.cells
@@ -113,7 +123,9 @@ class Filling:
                 self._seeder.before_sample(seeds.slot_seed(order.seed, slot))
             yield position, key
 
-    def _keep(self, place: int, key: Any) -> None:
+    def _keep(self, place: int, position: int, key: Any, began: float) -> None:
+        if self._times is not None:
+            self._times.append((time.monotonic() - began, position))
         self._keys[place] = key
         if self._seeder is not None:
             self._seeder.after_sample()

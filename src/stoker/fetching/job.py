@@ -10,9 +10,11 @@ from typing import Any, Literal, NamedTuple
 from torch.utils.data import IterableDataset, default_collate
 
 from stoker.failure import Failure
+from stoker.observation import WorkerHook
 from stoker.transport.packing import Packed
 
 ErrorPolicy = Literal["raise", "skip", "replace"]
+Executor = Literal["local", "ray"]
 Threads = int | Literal["auto"]
 
 
@@ -28,6 +30,8 @@ class Job:
     by_sample: bool = False  # schedule="sample"
     threads: Threads = 1
     cores: float = 1.0  # what one fetcher may count on
+    executor: Executor = "local"
+    worker_hook: WorkerHook | None = None
 
     @property
     def is_stream(self) -> bool:

@@ -125,7 +125,7 @@ class MapFetcher(Fetcher):
             try:
                 plain = self._job.on_error == "raise" and (seeder is None or seeder.is_idle)
                 if plain and self._lanes is None:
-                    self._load_plainly(order, read)
+                    self._load_plainly(order, self.stopwatch.timed(read))
                 else:
                     self._load_carefully(order, read, self._lanes)
             except IsAsync:
@@ -173,7 +173,7 @@ class MapFetcher(Fetcher):
     def _load_carefully(self, order: Order, read: Read, lanes: Lanes | None) -> None:
         """With seeds, an error policy, or several samples at once."""
         first = 0 if order.part is None else order.part.start
-        filling = Filling(self._job, self._setting, order, read, self._rows)
+        filling = Filling(self._job, self._setting, order, read, self._rows, self.stopwatch.times)
         self._cells[POSITION], self._cells[PHASE] = first, Phase.SAMPLE
         if self._job.threads != 1:
             self._seed_all(order, seeds.sample_slot(order.place + first))

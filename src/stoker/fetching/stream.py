@@ -42,13 +42,13 @@ class StreamFetcher(Fetcher):
         cells, samples, rows = self._cells, self.samples, self._make_rows(size)
         keys = self.keys = list[int]()
         cells[POSITION], cells[PHASE] = self.drawn, Phase.SAMPLE
-        wanted = size
+        wanted, take = size, self.stopwatch.timed(next)
         while len(samples) < wanted and not self._ended:
             key = cells[POSITION] = self.drawn
             if cells[STOP]:
                 raise Stopped
             try:
-                samples.append(next(self._stream))
+                samples.append(take(self._stream))
             except StopIteration:
                 self._ended = True
                 return

@@ -44,7 +44,8 @@ def _can_split(job: Job) -> bool:
     """Threads already share a batch out, and a whole read cannot be cut."""
     whole = reads_whole_batches(job) or tensor_dataset.applies_to(job)
     edited_rules = job.collates_by_default and not torch_private.collate_rules_are_torchs()
-    return job.batched and job.threads == 1 and not whole and not edited_rules
+    shares_memory = job.executor == "local"
+    return job.batched and job.threads == 1 and shares_memory and not (whole or edited_rules)
 
 
 class SampleFeed(ParallelFeed):
@@ -166,6 +167,7 @@ class SampleFeed(ParallelFeed):
         packed = [outcome for outcome in outcomes if isinstance(outcome, packing.Packed)]
         batch.dropped = [dropped for result in results for dropped in result.dropped]
         batch.failure = next((o for o in outcomes if isinstance(o, Failure)), None)
+        batch.samples = sum(result.timing.samples for result in results)
         size = sum(part.size for part in packed)
         try:
             if batch.failure is None:

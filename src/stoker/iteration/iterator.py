@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import warnings
 from collections.abc import Sequence
 from multiprocessing import util
@@ -23,6 +24,7 @@ from stoker.iteration.by_sample import SampleFeed
 from stoker.iteration.local import LocalFeed
 from stoker.iteration.orders import Orders
 from stoker.iteration.parallel import ParallelFeed
+from stoker.iteration.progress_bar import ProgressBar
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.scheduling import seeds
@@ -83,8 +85,23 @@ class _Epochs:
         self.feed: LocalFeed | ParallelFeed | None = None
         self._base_seed: int | None = None
         self._pid = os.getpid()
+        self._bar: ProgressBar | None = None
+        self._left_at: float | None = None  # None unless the last call gave a batch
 
     def start(self, length_told: int | None) -> None:
+        meter, began = self._record.meter, time.monotonic()
+        if meter.observer is not None:
+            meter.observer.entered(began, new_epoch=True)
+        try:
+            self._start(length_told)
+        finally:
+            self._left_at = time.monotonic()
+            meter.startup += self._left_at - began
+            if meter.observer is not None:
+                meter.observer.left(self._left_at, delivered=False)
+
+    def _start(self, length_told: int | None) -> None:
+        self._close_bar()
         settings, record = self.settings, self._record
         self._length_told, self._yielded = length_told, 0
         self._shuffle = mistakes.check_shuffle(settings.sampler, record)
@@ -109,6 +126,19 @@ class _Epochs:
             self.feed.start_epoch(self._orders)
         except WorkersUnusable as error:
             self._go_local(error)
+        if settings.progress and ranks.current().own == 0:
+            sized = settings.sampler if not settings.job.is_stream else self._stream_batches()
+            self._bar = ProgressBar(record.meter, sized, record.epochs - 1, 0)
+
+    def _stream_batches(self) -> range | None:
+        settings = self.settings
+        length, size = (
+            mistakes.length_of(settings.job.dataset),
+            getattr(settings.sampler, "batch_size", 1),
+        )
+        if length is None:
+            return None
+        return range(length // size if settings.job.drop_last else -(-length // size))
 
     def _open_feed(self, base_seed: int) -> LocalFeed | ParallelFeed:
         settings, record, job = self.settings, self._record, self.settings.job
@@ -120,8 +150,11 @@ class _Epochs:
             # Indexing a whole batch at once is quicker than asking a worker for it.
             workers = 0 if tensor_dataset.applies_to(job) else record.tuner.workers
             most = MOST_WORKERS
-        if not workers or record.lessons.workers_fail:
-            return LocalFeed(settings, record)
+        if record.lessons.workers_fail and workers:
+            return LocalFeed(settings, record, record.start_reason)
+        if not workers:
+            faster = "A TensorDataset is faster without workers."
+            return LocalFeed(settings, record, faster if settings.workers else "num_workers is 0.")
         ladder = Ladder(job, workers, most, settings.context, record.lessons)
         if ladder.hazard is not None and ladder.workers:
             problem, fix = ladder.hazard.problem, ladder.hazard.fix
@@ -130,10 +163,10 @@ class _Epochs:
             return (SampleFeed if job.by_sample else BatchFeed)(settings, record, base_seed, ladder)
         except WorkersUnusable as error:
             self._explain_local(error)
-            return LocalFeed(settings, record)
+            return LocalFeed(settings, record, str(error))
 
     def _go_local(self, error: WorkersUnusable) -> LocalFeed:
-        feed = self.feed = LocalFeed(self.settings, self._record)
+        feed = self.feed = LocalFeed(self.settings, self._record, str(error))
         feed.start_epoch(self._orders)
         self._explain_local(error)
         return feed
@@ -146,6 +179,28 @@ class _Epochs:
         )
 
     def next(self) -> Any:
+        meter, began, before = self._record.meter, time.monotonic(), self._yielded
+        if self._left_at is not None and before:
+            meter.step += began - self._left_at
+        if meter.observer is not None:
+            meter.observer.entered(began, new_epoch=False)
+        transformed = meter.batch_transform
+        try:
+            return self._next()
+        finally:
+            now = time.monotonic()
+            waited = now - began - (meter.batch_transform - transformed)
+            if before:
+                meter.wait += waited
+            else:
+                meter.startup += waited
+            self._left_at = now if self._yielded > before else None
+            if meter.observer is not None:
+                meter.observer.left(now, delivered=self._yielded > before)
+            if self._bar is not None and self._yielded > before:
+                self._bar.advance()
+
+    def _next(self) -> Any:
         assert self.feed is not None
         if self._pid != os.getpid() and isinstance(self.feed, ParallelFeed):
             raise RuntimeError("This iterator's workers belong to the parent process. Call iter().")
@@ -154,21 +209,27 @@ class _Epochs:
                 batch = self.feed.next()
             except WorkersUnusable as error:
                 self._go_local(error)
-                return self.next()
+                return self._next()
         except StopIteration:
             self._record.last_shuffle = self._shuffle
+            self._close_bar()
             if not self.settings.persistent or isinstance(self.feed, LocalFeed):
                 self.close()
             raise
         self._yielded += 1
-        self._record.batches += 1
+        self._record.meter.batches += 1
         if self._length_told is not None and self._yielded > self._length_told:
             self._warn_of_length()
         transform = self.settings.batch_transform
+        if transform is None:
+            return batch
+        began = time.monotonic()
         try:
-            return batch if transform is None else transform(batch)
+            return transform(batch)
         except StopIteration as error:
             raise blame(error, "batch_transform", "")  # noqa: B904
+        finally:
+            self._record.meter.batch_transform += time.monotonic() - began
 
     def _warn_of_length(self) -> None:
         warnings.warn(
@@ -176,9 +237,15 @@ class _Epochs:
             f"{self._length_told}, but {self._yielded} samples have been fetched. With workers, "
             "check that the dataset splits itself by get_worker_info().",
             UserWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
+    def _close_bar(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None and self._pid == os.getpid():
+            bar.close()
+
     def close(self) -> None:
+        self._close_bar()
         if self.feed is not None and self._pid == os.getpid():
             self.feed.close()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +11,7 @@ from stoker.audit import provisions
 from stoker.audit.scene import Scene
 from stoker.fetching import progress, tensor_dataset
 from stoker.fetching.fetcher import Setting
-from stoker.fetching.job import EndOfStream
+from stoker.fetching.job import EndOfStream, Order
 from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import PHASE, TASK, Phase
 from stoker.fetching.stream import StreamFetcher
@@ -24,7 +26,7 @@ from stoker.system import memory
 class LocalFeed:
     processes = ()
 
-    def __init__(self, settings: Settings, record: Record) -> None:
+    def __init__(self, settings: Settings, record: Record, reason: str) -> None:
         job = settings.job
         self._settings, self._record = settings, record
         self._cells = progress.private_cells()
@@ -42,8 +44,11 @@ class LocalFeed:
         if job.threads != 1:
             memory.tune_allocator()
         self._fetcher = kind(job, setting)
-        self._watchdog = Watchdog(self._cells, settings, self._fetcher)
-        record.workers, record.start_method = 0, "none"
+        self._watchdog = Watchdog(self._cells, settings, self._fetcher, record)
+        self._where = None, os.getpid()
+        record.started(0, "none", reason)
+        if job.worker_hook is not None:
+            job.worker_hook(None, self._cells)
 
     def start_epoch(self, orders: Orders) -> None:
         self._orders = orders
@@ -65,8 +70,10 @@ class LocalFeed:
         self._watchdog.watch(order)
         if self._keeper is not None:
             self._keeper.save()
+        began, cpu_began = time.monotonic(), time.process_time()
         try:
             batch = fetcher.fetch(order)
+            self._measure(order, began, cpu_began)
         except EndOfStream:
             assert isinstance(fetcher, StreamFetcher)
             mistakes.check_stream_length(self._settings.job, fetcher.drawn, self._record)
@@ -81,6 +88,13 @@ class LocalFeed:
                 self._ledger.charge(dropped)
         stage = self._settings.stage
         return batch if stage is None else stage.hand_over(stage.prepare(batch, None))
+
+    def _measure(self, order: Order, began: float, cpu_began: float) -> None:
+        seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
+        timing = self._fetcher.stopwatch.lap(began, seconds, len(self._fetcher.keys))
+        key_at = int if self._settings.job.is_stream else order.key_at
+        self._record.meter.worked(self._where, seconds, cpu, timing, key_at)
+        self._record.meter.samples += timing.samples
 
     def close(self) -> None:
         self._watchdog.stop()

@@ -87,7 +87,7 @@ class WorkerComparison:
 
     def check_stream_total(self, drawn: list[int]) -> None:
         """A shuffled or augmented stream hides its repeats, but not its length."""
-        length = _length(self._job.dataset)
+        length = length_of(self._job.dataset)
         if length and len(drawn) > 1 and set(drawn) == {length} and not self._repeats.splits:
             self._record.warn_once(
                 "repeats",
@@ -98,7 +98,7 @@ class WorkerComparison:
 
 def check_stream_length(job: Job, drawn: int, record: Record) -> None:
     """`drawn` includes the samples that drop_last left out."""
-    length, count = _length(job.dataset), ranks.current().total
+    length, count = length_of(job.dataset), ranks.current().total
     # len() may count the samples of all ranks, whose shards are seldom even.
     if length is not None and drawn < (length if count == 1 else length // count * 3 // 4):
         record.warn_once(
@@ -135,7 +135,7 @@ def check_unchanged(fingerprint: Fingerprint, record: Record) -> None:
         )
 
 
-def _length(dataset: Any) -> int | None:
+def length_of(dataset: Any) -> int | None:
     try:
         return len(dataset)
     except Exception:

@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.audit.evidence import Evidence
 from stoker.audit.fingerprint import Fingerprint
-from stoker.errors import add_note, name_samples, warn
+from stoker.errors import add_note, name_samples
 from stoker.failure import Failure
 from stoker.fetching.job import Dropped, Order
 from stoker.iteration import mistakes
@@ -40,6 +40,7 @@ class Batch:
     number: int
     order: Order
     finished: bool = False
+    samples: int = 0
     arrival: Arrival | None = None
     value: Any = None
     memory: Mapping | None = None  # where the value's large fields lie
@@ -72,7 +73,21 @@ class ParallelFeed:
         self._closed = self._delivered = self._sampler_ended = False
         self._ending = "its workers were shut down"
         self._disturbed = False  # a wait was cut short, so a worker may be stuck
-        record.workers, record.start_method = len(seats), ladder.method
+        record.started(len(seats), ladder.method, self._why_so_started())
+        for repair in ladder._audit.repairs if ladder.method == "fork" else ():
+            if repair.what:
+                record.note_repair(repair.what)
+
+    def _why_so_started(self) -> str:
+        if self._settings.job.executor == "ray":
+            return 'executor="ray" was given.'
+        if self._ladder.hazard is not None:
+            return f"There is one worker, because {self._ladder.hazard.problem}."
+        if self._record.lessons.fork_fails:
+            return "Forked workers deadlocked, or could not use CUDA."
+        if self._settings.context is not None:
+            return "multiprocessing_context was given."
+        return "That is multiprocessing's default here, and so torch's."
 
     @property
     def _size(self) -> int:
@@ -111,7 +126,7 @@ class ParallelFeed:
 
     def _on_restart(self) -> None:
         self._record.restarts += 1
-        self._record.start_method = self._ladder.method
+        self._record.started(len(self._pool.seats), self._ladder.method, self._why_so_started())
 
     def start_epoch(self, orders: Orders) -> None:
         self._orders = orders
@@ -200,7 +215,7 @@ class ParallelFeed:
         self._pool.flush()
 
     def _pump(self, *, wait: bool) -> None:
-        supervisor = self._supervisor
+        supervisor, restarts = self._supervisor, self._record.restarts
         try:
             ready = self._pool.wait(supervisor.time_to_next_check() if wait else 0)
         except BaseException:
@@ -213,6 +228,7 @@ class ParallelFeed:
                 if result.evidence is not None:
                     ended = result.outcome is None
                     self._observations.append((arrival.seat.identity.id, result.evidence, ended))
+                self._measure(arrival)
                 self._accept(arrival)
             if wait and not arrivals:
                 supervisor.check_timeout()
@@ -226,10 +242,21 @@ class ParallelFeed:
             raise
         finally:
             while supervisor.warnings:
-                warn(supervisor.warnings.pop(0))
+                message = supervisor.warnings.pop(0)
+                self._record.warn(
+                    "stall" if restarts == self._record.restarts else "restart", message
+                )
         while self._observations:
             worker, evidence, ended = self._observations.popleft()
             self._comparison.add(worker, evidence, ended=ended)
+
+    def _measure(self, arrival: Arrival) -> None:
+        result, seat, order = arrival.result, arrival.seat, arrival.task.order
+        timing = result.timing._replace(samples=0) if order.gathered else result.timing
+        key_at = int if self._settings.job.is_stream else order.key_at
+        where = seat.identity.id, seat.worker.pid
+        meter = self._record.meter
+        meter.worked(where, result.seconds, result.cpu_seconds, timing, key_at, arrival.size)
 
     def _give_up(self, error: BaseException) -> None:
         orders = [batch.order for batch in self._batches.values()]
@@ -250,7 +277,7 @@ class ParallelFeed:
     def _complete(self, batch: Batch, arrival: Arrival) -> None:
         """One worker has made the whole batch."""
         outcome = arrival.result.outcome
-        batch.arrival = arrival
+        batch.arrival, batch.samples = arrival, arrival.result.timing.samples
         batch.dropped += arrival.result.dropped
         batch.failure = outcome if isinstance(outcome, Failure) else None
         self._finish(batch, arrival.size)
@@ -283,6 +310,7 @@ class ParallelFeed:
             self._ledger.charge(batch.dropped)
         if batch.failure is not None:
             raise batch.failure.rebuild()
+        self._record.meter.samples += batch.samples
         if self._stager is not None and batch.staged is not None:
             return self._stager.finish(batch.staged)
         self._open(batch)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from stoker.errors import show, warn
+from stoker.errors import log, show, warn
 from stoker.fetching.job import Dropped, Job
 from stoker.fetching.lanes import EventLoops
+from stoker.iteration.meter import Meter
 from stoker.scheduling.tuner import Tuner
+from stoker.stats import Stats
+from stoker.system import memory
 from stoker.transport.slab_pool import SlabPool
 from stoker.workers.ladder import Lessons
 
 _MOST_ERRORS_LISTED = 10_000
+_MOST_REPAIRS_NOTED = 100
 
 
 class Record:
@@ -20,11 +24,12 @@ class Record:
         self.lessons = Lessons()
         self.event_loops = EventLoops()
         self.tuner: Tuner | None = None
-        self.batches = 0
+        self.meter = Meter()
         self.epochs = 0
         self.restarts = 0
         self.workers = 0
         self.start_method = "none"
+        self.start_reason = "It has not been iterated."
         self.errors: dict[str, Any] = {}  # keys need not be hashable, so they go by their repr
         self.last_shuffle: tuple[int, int] | None = None
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -38,7 +43,45 @@ class Record:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warn(message)
+            self.warn(topic, message)
+
+    def warn(self, topic: str, message: str) -> None:
+        if self.meter.observer is not None:
+            self.meter.observer.noted(topic, message)
+        warn(message)
+
+    def note_repair(self, what: str) -> None:
+        if what not in self._warned and len(self._warned) < _MOST_REPAIRS_NOTED:
+            self._warned.add(what)
+            log.info("%s", what)
+            if self.meter.observer is not None:
+                self.meter.observer.noted("repair", what)
+
+    def started(self, workers: int, method: str, reason: str) -> None:
+        if (method, reason) != (self.start_method, self.start_reason):
+            log.info("Loading with %d workers, start method %s. %s", workers, method, reason)
+        self.workers, self.start_method, self.start_reason = workers, method, reason
+
+    def stats(self) -> Stats:
+        meter = self.meter
+        seconds = meter.waited + meter.step
+        processes = [process for iterator in list(self.iterators) for process in iterator._workers]
+        pids = [] if self.start_method == "ray" else [p.pid for p in processes]
+        return Stats(
+            batches=meter.batches,
+            restarts=self.restarts,
+            errors=list(self.errors.values()),
+            workers=self.workers,
+            start_method=self.start_method,
+            start_reason=self.start_reason,
+            samples=meter.samples,
+            seconds=seconds,
+            rate=meter.samples / seconds if seconds else 0.0,
+            wait_fraction=meter.waited / seconds if seconds else 0.0,
+            stages=meter.stages(),
+            slowest=list(meter.slowest),
+            worker_memory=[size for size in map(memory.private_bytes, pids) if size is not None],
+        )
 
     def has_warned(self, topic: str) -> bool:
         return topic in self._warned
@@ -80,8 +123,9 @@ class ErrorLedger:
                 ).rebuild()
             if self._count == 1:
                 done = "skipped" if job.on_error == "skip" else "replaced"
-                warn(
+                self._record.warn(
+                    "error",
                     f"Sample {show(key)} was {done}: {failure.summary}\nOthers in this epoch are "
                     f"{done} without a warning, up to max_errors={job.max_errors}. "
-                    "loader.stats().errors lists them."
+                    "loader.stats().errors lists them.",
                 )

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-
-import psutil
 
 from stoker.iteration.record import Record
 from stoker.system import cores, memory
@@ -72,10 +69,10 @@ class Scaler:
         """Reading a process's private memory is slow, so it is done once for each count."""
         seats = self._pool.seats
         if self._weighed is None or self._weighed[0] != len(seats):
-            each = 64 << 20
-            with contextlib.suppress(psutil.Error, AttributeError):
-                each = max(each, psutil.Process(seats[0].worker.pid).memory_full_info().uss)
-            self._weighed = len(seats), each
+            self._weighed = (
+                len(seats),
+                max(64 << 20, memory.private_bytes(seats[0].worker.pid) or 0),
+            )
         each = self._weighed[1]
         # One is given back when there would be no room for another to grow.
         free = memory.available()

@@ -25,4 +25,5 @@ class Settings:
     stage: Stage | None
     batch_transform: Callable[[Any], Any] | None
     memory_limit: int | None
+    progress: bool
     limits: Limits

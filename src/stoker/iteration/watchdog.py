@@ -11,11 +11,11 @@ import traceback
 from torch.utils.data import get_worker_info
 
 from stoker import reports
-from stoker.errors import warn
 from stoker.fetching import progress
 from stoker.fetching.fetcher import Fetcher
 from stoker.fetching.job import Order
 from stoker.fetching.progress import Phase
+from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.scheduling.stalls import StallClock, check_interval
 
@@ -23,8 +23,10 @@ from stoker.scheduling.stalls import StallClock, check_interval
 class Watchdog:
     """Reports a stall from a thread of its own, since the loading thread cannot."""
 
-    def __init__(self, cells: memoryview, settings: Settings, fetcher: Fetcher) -> None:
-        self._cells = cells
+    def __init__(
+        self, cells: memoryview, settings: Settings, fetcher: Fetcher, record: Record
+    ) -> None:
+        self._cells, self._record = cells, record
         self._fetcher = fetcher
         self._patience = settings.limits.stall_warning
         self._is_stream = settings.job.is_stream
@@ -59,9 +61,8 @@ class Watchdog:
             if clock.report_due(stalled):
                 where = reports.whereabouts(activity, self._order, is_stream=self._is_stream)
                 headline = f"The DataLoader has made no progress for {stalled:.1f} s {where}."
-                warn(
-                    reports.stuck(headline, self._stack(activity), "It is loading without workers.")
-                )
+                closing = "It is loading without workers."
+                self._record.warn("stall", reports.stuck(headline, self._stack(activity), closing))
 
     def _stack(self, activity: progress.Activity) -> list[reports.Frame]:
         top = sys._current_frames().get(activity.thread or self._loading_thread)

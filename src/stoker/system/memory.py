@@ -41,6 +41,14 @@ def available() -> int:
     return max(free, 0)
 
 
+def private_bytes(pid: int) -> int | None:
+    """What a process shares with no other. None if it has ended."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.Error:
+        return None
+
+
 def kills_so_far() -> int | None:
     """How often the kernel has killed for memory here; None if it does not say."""
     if not on_linux_route():

@@ -7,6 +7,7 @@ import functools
 import gc
 import multiprocessing
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -107,6 +108,8 @@ class _Server:
         random_state.seed_worker(identity.base_seed, identity.id)
         seed = identity.base_seed + identity.id
         torch_private.set_worker_info(identity.id, identity.workers, seed, job.dataset)
+        if job.worker_hook is not None:
+            job.worker_hook(identity.id, self._cells)
         build_copies = provisions.copy_builder(job)
         build_copies()
         self._cells[PHASE] = Phase.WORKER_INIT
@@ -120,7 +123,6 @@ class _Server:
         kind = StreamFetcher if job.is_stream else MapFetcher
         seeder = provisions.make_seeder(scene) if job.by_sample else None
         self._remembers_draws = seeder is None
-        self._cpu_clock = time.process_time if job.by_sample else float  # a system call
         self._fetcher: Fetcher = kind(
             job,
             Setting(
@@ -176,13 +178,14 @@ class _Server:
         if failure is not None:
             return Result(load.task, failure, None, [], 0, {}, None)
         fetcher = self._fetcher
-        began, cpu_began = time.perf_counter(), self._cpu_clock()
+        began, cpu_began = time.monotonic(), time.process_time()
+        self._pack_seconds = 0.0
         arena = self._arena = Arena(self._inbox.slab_for)
         outcome: packing.Packed | Failure | None
         try:
             order = Order._make(packing.unpack(load.order))
             pack = self._pack if order.part is None else self._pack_part
-            outcome = pack(fetcher.fetch(order), arena)
+            outcome = self._timed(pack, fetcher.fetch(order), arena)
         except EndOfStream:
             outcome = None
         except Stopped:
@@ -190,6 +193,7 @@ class _Server:
         except BaseException as error:
             outcome = self._capture(error, self._place)
         evidence, dropped = self._witness.after_batch(ended=outcome is None), fetcher.dropped
+        samples = len(fetcher.keys)
         fetcher.forget()
         self._arena = None
         use = None
@@ -197,8 +201,19 @@ class _Server:
             use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
         drawn = getattr(fetcher, "drawn", 0)
         states = self._recorder.changes() if self._remembers_draws else {}
-        seconds = time.perf_counter() - began, self._cpu_clock() - cpu_began
-        return Result(load.task, outcome, use, dropped, drawn, states, evidence, *seconds)
+        seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
+        timing = fetcher.stopwatch.lap(began, seconds, samples, self._pack_seconds)
+        return Result(
+            load.task, outcome, use, dropped, drawn, states, evidence, seconds, cpu, timing
+        )
+
+    def _timed(
+        self, pack: Callable[[Any, Arena], packing.Packed | None], batch: Any, arena: Arena
+    ) -> packing.Packed | None:
+        began = time.monotonic()
+        packed = pack(batch, arena)
+        self._pack_seconds = time.monotonic() - began
+        return packed
 
     def _pack_part(self, part: Any, arena: Arena) -> packing.Packed | None:
         self._cells[PHASE] = Phase.PACKING

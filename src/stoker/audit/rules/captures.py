@@ -52,7 +52,8 @@ def check(scene: Scene) -> Iterator[Finding]:
             settings = {key: capture.get(key) for key in _properties(cv2, _SETTINGS)}
             frame = int(capture.get(cv2.CAP_PROP_POS_FRAMES))
             yield Repair(
-                functools.partial(_reopen, cv2, capture, paths[0], backend, settings, frame)
+                functools.partial(_reopen, cv2, capture, paths[0], backend, settings, frame),
+                f"{node.path}, a cv2.VideoCapture, hangs after a fork, so workers reopen it.",
             )
             continue
         yield Repair(functools.partial(_never_finalise, capture))

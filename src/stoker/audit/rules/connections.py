@@ -21,11 +21,12 @@ def check(scene: Scene) -> Iterator[Finding]:
     for node in filter(_is_connected, scene.of_type(socket.socket)):
         holders = [above.value for above in node.ancestors()]
         packages = {graph.package_of(kind) for holder in holders for kind in type(holder).__mro__}
+        what = f"Each worker opens a connection of its own in place of {node.path}."
         if holders and any(kind.__name__ == "HTTPConnection" for kind in type(holders[0]).__mro__):
             # It reconnects when it has no socket. Closing a copy sends the server nothing.
-            yield Repair(holders[0].close)
+            yield Repair(holders[0].close, what)
         elif packages & _RECONNECTING:
-            yield Repair(functools.partial(_cut, node.value.fileno()))
+            yield Repair(functools.partial(_cut, node.value.fileno()), what)
         elif scene.verbs_on(node.value) & _RECEIVING or _is_used_by_client(scene, holders):
             problem = f"workers would read one another's answers from the connection {node.path}"
             yield Hazard(Limit.ONE_WORKER, problem, BUILD_PER_WORKER)

@@ -12,14 +12,17 @@ from typing import Any
 
 from stoker.audit.scene import Finding, Repair, Scene
 
+_WHAT = "Each worker starts threads of its own for the pool {}."
+
 
 def check(scene: Scene) -> Iterator[Finding]:
     for node in scene.of_type(ThreadPoolExecutor):
-        yield Repair(functools.partial(_forget_threads, node.value))
+        yield Repair(functools.partial(_forget_threads, node.value), _WHAT.format(node.path))
     if (pools := sys.modules.get("multiprocessing.pool")) is not None:
         for node in scene.of_type(pools.ThreadPool):
             if node.value._state == pools.RUN:
-                yield Repair(functools.partial(_start_again, pools.ThreadPool, node.value))
+                start = functools.partial(_start_again, pools.ThreadPool, node.value)
+                yield Repair(start, _WHAT.format(node.path))
 
 
 def _forget_threads(executor: Any) -> None:

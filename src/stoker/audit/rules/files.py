@@ -37,9 +37,9 @@ def check(scene: Scene) -> Iterator[Finding]:
                     offset = os.lseek(descriptor, 0, os.SEEK_CUR)
                     keep = flags & (os.O_ACCMODE | os.O_APPEND | getattr(os, "O_DIRECT", 0))
                     identity = os.fstat(descriptor)
-                    yield Repair(
-                        functools.partial(_reopen, descriptor, identity, path, keep, offset)
-                    )
+                    what = node and f"Each worker gets its own position in the file {node.path}."
+                    reopen = functools.partial(_reopen, descriptor, identity, path, keep, offset)
+                    yield Repair(reopen, what or "")
                 elif node is not None and _verbs(scene, node) & _READING:
                     problem = f"workers would share the position of the open file {node.path}"
                     yield Hazard(Limit.TRAINING_PROCESS, problem, BUILD_PER_WORKER)

@@ -1,0 +1,56 @@
+"""Times samples one by one, as often as that costs next to nothing."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from stoker.fetching.progress import POSITION
+
+SampleTimes = list[tuple[float, int]]  # seconds and position
+
+_COST_PER_SAMPLE = 400e-9
+_SHARE_OF_LOADING = 0.003
+_SLOWEST_SENT = 5
+
+
+class Timing(NamedTuple):
+    began: float = 0.0
+    collate_seconds: float = 0.0
+    pack_seconds: float = 0.0
+    samples: int = 0
+    slowest: tuple[tuple[float, int], ...] = ()
+
+
+class Stopwatch:
+    """Loading earns the credit that timing spends, so a slow batch has the next ones timed."""
+
+    def __init__(self, cells: memoryview, *, watched: bool) -> None:
+        self._cells, self._watched = cells, watched
+        self._credit = 1000 * _COST_PER_SAMPLE
+        self.times: SampleTimes | None = []  # None while samples go untimed
+        self.collate_seconds = 0.0
+
+    def timed(self, read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        if self.times is None:
+            return read
+        record, cells, clock = self.times.append, self._cells, time.monotonic
+
+        def timed_read(key: Any) -> Any:
+            began = clock()
+            sample = read(key)
+            record((clock() - began, cells[POSITION]))
+            return sample
+
+        return timed_read
+
+    def lap(self, began: float, seconds: float, samples: int, pack_seconds: float = 0.0) -> Timing:
+        times = self.times or []
+        slowest = heapq.nlargest(len(times) if self._watched else _SLOWEST_SENT, times)
+        timing = Timing(began, self.collate_seconds, pack_seconds, samples, tuple(slowest))
+        self._credit += seconds * _SHARE_OF_LOADING - len(times) * _COST_PER_SAMPLE
+        self.times = [] if self._credit > 0 or self._watched else None
+        self.collate_seconds = 0.0
+        return timing

@@ -1,0 +1,72 @@
+"""Adds up where a loader's time goes, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker.errors import show
+from stoker.fetching.timing import Timing
+from stoker.observation import Observer, Work
+from stoker.stats import SlowSample
+
+_SLOWEST_KEPT = 10
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+        self.batches = self.samples = 0
+        self.startup = self.wait = self.batch_transform = self.step = 0.0
+        self.busy = self.collate = self.transfer = self.cpu = 0.0
+        self.slowest: list[SlowSample] = []
+
+    @property
+    def waited(self) -> float:
+        """The loop's time in the loader. `startup` and `wait` hold `batch_transform` apart."""
+        return self.startup + self.wait + self.batch_transform
+
+    def stages(self) -> dict[str, float]:
+        return {
+            "startup": self.startup,
+            "wait": self.wait,
+            "batch_transform": self.batch_transform,
+            "step": self.step,
+            "load": max(0.0, self.busy - self.collate - self.transfer),
+            "collate": self.collate,
+            "transfer": self.transfer,
+            "cpu": self.cpu,
+        }
+
+    def worked(
+        self,
+        where: tuple[int | None, int],
+        seconds: float,
+        cpu: float,
+        timing: Timing,
+        key_at: Callable[[int], Any],
+        size: int = 0,
+    ) -> None:
+        """`where` is the worker's number and pid."""
+        self.busy += seconds
+        self.cpu += cpu
+        self.collate += timing.collate_seconds
+        self.transfer += timing.pack_seconds
+        for took, position in timing.slowest:
+            if len(self.slowest) == _SLOWEST_KEPT and took <= self.slowest[-1].seconds:
+                break
+            self._rank(SlowSample(key_at(position), took))
+        if self.observer is not None:
+            times = [(took, key_at(position)) for took, position in timing.slowest]
+            stages = timing.collate_seconds, timing.pack_seconds
+            work = Work(*where, timing.began, seconds, cpu, *stages, timing.samples, size, times)
+            self.observer.worked(work)
+
+    def _rank(self, sample: SlowSample) -> None:
+        """A sample that is slow in every epoch is listed once."""
+        ranked = sorted([*self.slowest, sample], key=lambda entry: -entry.seconds)
+        first_of_each: dict[object, SlowSample] = {}
+        for entry in ranked:
+            name = entry.index if isinstance(entry.index, int) else show(entry.index)
+            first_of_each.setdefault(name, entry)
+        self.slowest = list(first_of_each.values())[:_SLOWEST_KEPT]
