@@ -135,6 +135,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         self.in_order = in_order  # set here, as torch 2.4 and 2.5 lack the argument
         options.check_dataset_kind(dataset, self._options)
+        self._find_observer()
+
+    def _find_observer(self) -> None:
+        meter = self._record.meter
+        if observation.make_observer is not None and meter.observer is None:
+            meter.observer = observation.make_observer(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_workers":
@@ -159,9 +165,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self.check_worker_number_rationality()
             if not self.prefetch_factor:
                 raise AssertionError("prefetch_factor must be greater than 0 with workers")
-        meter = self._record.meter
-        if observation.make_observer is not None and meter.observer is None:
-            meter.observer = observation.make_observer(self)
+        self._find_observer()
         iterator = Iterator(self, self._settings(), self._record)
         self._record.iterators.add(iterator)
         return iterator

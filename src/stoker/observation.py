@@ -44,7 +44,7 @@ class Observer:
 
 
 make_observer: Callable[[Any], Observer | None] | None = None
-"""Called with each loader at its first iter()."""
+"""Called with each loader at the end of its __init__, or else at its first iter()."""
 
 
 def no_hook(worker: int | None, cells: memoryview) -> None:

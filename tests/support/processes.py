@@ -26,7 +26,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 
 # A fork of this server is as clean as a new interpreter, without the seconds of importing torch.
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch", "stoker", "pytest"])
+_server.set_forkserver_preload(["torch", "stoker.per_worker", "pytest"])
 
 
 def worker_pids(iterator):
