@@ -49,6 +49,10 @@ class Channel(ForkAware):
     def __reduce__(self) -> tuple[Any, ...]:
         return Channel, (self._socket,)
 
+    def detach(self) -> socket.socket:
+        """Give up the socket of a channel that has not been used."""
+        return socket.socket(fileno=self._socket.detach())
+
     def fileno(self) -> int:
         return self._socket.fileno()
 

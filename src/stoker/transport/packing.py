@@ -76,8 +76,7 @@ class _Packer(pickle.Pickler):
         if kind is np.ndarray:
             return _reduce_array(value)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
-            data = torch.empty(0, dtype=torch.uint8).set_(value).numpy()
-            return _rebuild_storage, (_raw(data),)
+            return reduce_storage(value)
         if kind is torch.TypedStorage:
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
         if isinstance(value, torch.Tensor) and value.is_cpu:
@@ -133,6 +132,11 @@ def _rebuild_strided(
 ) -> torch.Tensor:
     storage = _rebuild_storage(data)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+
+
+def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    return _rebuild_storage, (_raw(data),)
 
 
 def _rebuild_storage(data: Any) -> torch.UntypedStorage:

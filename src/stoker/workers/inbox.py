@@ -38,6 +38,10 @@ class Inbox:
                 self._current.reserved = work.shared.reserved
         return work
 
+    def look(self) -> None:
+        """Take in what has arrived, without waiting."""
+        self._receive(0)
+
     def slab_for(self, size: int) -> Slab:
         phase, self._cells[PHASE] = self._cells[PHASE], Phase.WAITING_FOR_MEMORY
         if size > self._allowance:

@@ -1,10 +1,10 @@
-"""Where workers start: a guarded fork, a fresh interpreter, or not at all."""
+"""Where workers start: a guarded fork, a fresh interpreter, a Ray cluster, or not at all."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker.audit import inspection
 from stoker.audit.rules import BUILD_PER_WORKER
@@ -13,8 +13,9 @@ from stoker.fetching.job import Job
 from stoker.system import on_linux_route
 from stoker.workers import launcher
 from stoker.workers.arguments import Identity
+from stoker.workers.cluster.crew import Crew, Reserve
 from stoker.workers.payload import Unpicklable
-from stoker.workers.process import WorkerProcess
+from stoker.workers.worker import Worker
 
 
 class WorkersUnusable(Exception):
@@ -31,6 +32,7 @@ class Lessons:
 
     fork_fails: bool = False
     workers_fail: bool = False
+    idle_actors: Reserve = field(default_factory=Reserve)
 
 
 class Ladder:
@@ -41,7 +43,8 @@ class Ladder:
         self._job = job
         self._lessons = lessons
         self._explicit = context is not None
-        self._usual_method = launcher.default_method(context)
+        self._crew = Crew(job, lessons.idle_actors) if job.executor == "ray" else None
+        self._usual_method = "ray" if self._crew else launcher.default_method(context)
         self._audit = inspection.inspect(job, most, forking=self.method == "fork")
         self.has_helper_threads = self._audit.has_helper_threads
         self.hazard = self._audit.hazard
@@ -52,9 +55,11 @@ class Ladder:
         gave_up_forking = self._usual_method == "fork" and self._lessons.fork_fails
         return "spawn" if gave_up_forking else self._usual_method
 
-    def start(self, identities: Sequence[Identity]) -> list[WorkerProcess]:
+    def start(self, identities: Sequence[Identity]) -> list[Worker]:
         if self.hazard is not None and self.hazard.limit is Limit.TRAINING_PROCESS:
             raise WorkersUnusable(f"{self.hazard.problem}.", self.hazard.fix)
+        if self._crew is not None:
+            return self._crew.start(identities)
         try:
             return self._launch(self.method, self._audit.repairs, identities)
         except Unpicklable as error:
@@ -65,8 +70,10 @@ class Ladder:
                 raise (error.__cause__ or error) from None
             raise WorkersUnusable(problem) from None
 
-    def add(self, identities: Sequence[Identity], *, fresh: bool = False) -> list[WorkerProcess]:
+    def add(self, identities: Sequence[Identity], *, fresh: bool = False) -> list[Worker]:
         """Workers for a pool that is already running."""
+        if self._crew is not None:
+            return self._crew.add(identities)
         method, repairs = "spawn" if fresh else self.method, self._audit.repairs
         if method == "fork":
             # Offsets and positions may have moved since the last look.
@@ -77,9 +84,14 @@ class Ladder:
 
     def _launch(
         self, method: str, repairs: tuple[Repair, ...], identities: Sequence[Identity]
-    ) -> list[WorkerProcess]:
+    ) -> list[Worker]:
         instead = self._usual_method == "fork"
-        return launcher.launch(self._job, method, repairs, identities, in_place_of_fork=instead)
+        return [*launcher.launch(self._job, method, repairs, identities, in_place_of_fork=instead)]
+
+    def close(self, *, keep: bool) -> None:
+        """Once the workers have stopped. `keep`: another epoch is likely to follow."""
+        if self._crew is not None:
+            self._crew.close(keep=keep)
 
     def fork_was_blameless(self) -> None:
         self._lessons.fork_fails = False

@@ -104,7 +104,7 @@ class Parcel:
         # Mapped, because every worker's descriptor shares one offset.
         data = Lease(Mapping(self._file, self._size), 0, self._size).array()
         self._file.close()
-        unpickler = pickle.Unpickler(io.BufferedReader(_Reader(data.data)))
+        unpickler = pickle.Unpickler(io.BufferedReader(MemoryReader(data.data)))
         job: Job = unpickler.load()
         for module, name, value in unpickler.load():
             setattr(importlib.import_module(module), name, value)
@@ -112,7 +112,7 @@ class Parcel:
         return job
 
 
-class _Reader(io.RawIOBase):
+class MemoryReader(io.RawIOBase):
     """BytesIO would copy the whole payload first."""
 
     def __init__(self, data: memoryview) -> None:

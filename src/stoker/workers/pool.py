@@ -9,16 +9,16 @@ from typing import Any
 
 from stoker.failure import Failure
 from stoker.fetching.job import Order
-from stoker.fetching.progress import PHASE, SPARES_SIGTERM, Phase
+from stoker.fetching.progress import PHASE, Phase
 from stoker.system.shared_file import SharedFile
 from stoker.transport import packing
 from stoker.transport.channel import wait_for
 from stoker.transport.slab import Slab, SlabId
 from stoker.transport.slab_pool import SlabPool
-from stoker.workers import process, signals
+from stoker.workers import signals
 from stoker.workers.arguments import Identity
 from stoker.workers.messages import Allow, Created, Forget, Grant, Load, Need, NewEpoch, Result
-from stoker.workers.process import WorkerProcess
+from stoker.workers.worker import Worker, stop_all
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Seat:
     """A worker's place in the pool, which outlasts the processes that fill it."""
 
     identity: Identity
-    worker: WorkerProcess
+    worker: Worker
     tasks: deque[Task] = field(default_factory=deque)  # sent and unanswered, oldest first
     granted: dict[SlabId, Slab] = field(default_factory=dict)
     known: set[SlabId] = field(default_factory=set)
@@ -154,7 +154,7 @@ class Pool:
         if (spares := signals.script_handles_sigterm()) != self._spares_sigterm:
             self._spares_sigterm = spares
             for seat in self.seats:
-                seat.worker.cells[SPARES_SIGTERM] = spares
+                seat.worker.spare_sigterm(spares)
 
     def wait(self, timeout: float) -> set[int]:
         """Changes nothing, so that Ctrl-C may land here at no cost."""
@@ -217,7 +217,7 @@ class Pool:
             self.slabs.put(slab, reusable=slab.reserved > 0)
         seat.granted, seat.known, seat.need = {}, set(), None
 
-    def refill(self, seat: Seat, worker: WorkerProcess) -> None:
+    def refill(self, seat: Seat, worker: Worker) -> None:
         """Give a new worker the tasks that its predecessor left."""
         seat.worker, seat.replaced = worker, True
         tasks, seat.tasks = seat.tasks, deque()
@@ -230,13 +230,13 @@ class Pool:
 
     def dismiss(self, seats: list[Seat]) -> None:
         if seats:
-            process.stop_all([seat.worker for seat in seats])
+            stop_all([seat.worker for seat in seats])
             for seat in seats:
                 self.vacate(seat)
                 self.seats.remove(seat)
 
     def close(self) -> None:
-        process.stop_all([seat.worker for seat in self.seats])
+        stop_all([seat.worker for seat in self.seats])
         for seat in self.seats:
             self.vacate(seat)
             seat.tasks.clear()  # a stream that has ended leaves some unanswered

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import signal
 import time
+from collections.abc import Callable
 
 import psutil
 
 from stoker.fetching.progress import ALARM, HELPER_THREAD
 from stoker.system import memory, procfs
 from stoker.workers import signals
-from stoker.workers.process import WorkerProcess
 
 _PROOF_SECONDS = 0.4
 
@@ -22,8 +22,8 @@ class DeadlockProof:
     signal can then wake the process, so the worker is asked whether it has an alarm pending.
     """
 
-    def __init__(self, worker: WorkerProcess) -> None:
-        self._worker = worker
+    def __init__(self, pid: int, cells: memoryview, send_signal: Callable[[int], None]) -> None:
+        self._pid, self._cells, self._send_signal = pid, cells, send_signal
         self._threads: dict[int, int] | None = None
         self._since = 0.0
         self._asked = False
@@ -31,29 +31,29 @@ class DeadlockProof:
     @property
     def in_native_code(self) -> bool:
         """Python's own waits let signal handlers run, so the worker would have answered."""
-        return not self._worker.cells[ALARM]
+        return not self._cells[ALARM]
 
     def holds(self) -> bool:
-        worker, now = self._worker, time.monotonic()
-        threads = procfs.blocked_threads(worker.pid, ignoring=worker.cells[HELPER_THREAD])
+        cells, now = self._cells, time.monotonic()
+        threads = procfs.blocked_threads(self._pid, ignoring=cells[HELPER_THREAD])
         if threads is not None and not self._asked:
-            worker.cells[ALARM], self._asked = 0, True
-            worker.signal(signals.REPORT_ALARM)
+            cells[ALARM], self._asked = 0, True
+            self._send_signal(signals.REPORT_ALARM)
             return False
         if threads is None or threads != self._threads:
             self._threads, self._since = threads, now
             return False
         if now - self._since < _PROOF_SECONDS:
             return False
-        if worker.cells[ALARM] == signals.ALARM_PENDING:
+        if cells[ALARM] == signals.ALARM_PENDING:
             self._asked = False
             return False
         return True
 
 
-def is_suspended(worker: WorkerProcess) -> bool:
+def is_suspended(pid: int) -> bool:
     try:
-        return psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     except psutil.Error:
         return False
 

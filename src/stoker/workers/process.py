@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
-import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from stoker.fetching import progress
@@ -15,17 +14,24 @@ from stoker.fetching.progress import HELPER_THREAD, SPARES_SIGTERM, STOP, Activi
 from stoker.system import WINDOWS, forks, lifeline, on_linux_route
 from stoker.system.lifeline import Pipe
 from stoker.transport.channel import Channel, wait_for
-from stoker.workers import serve, signals
+from stoker.workers import probes, serve, signals
 from stoker.workers.arguments import Identity, Wiring
 from stoker.workers.board import Board
+from stoker.workers.worker import Death
 
-# Seconds for a worker to finish its sample, and then to unwind, before it is killed.
-_TO_FINISH, _TO_UNWIND = 0.4, 0.2
 _TO_VANISH = 5.0  # a process in uninterruptible I/O outlives even SIGKILL
 
 
 class WorkerProcess(forks.ForkAware):
-    def __init__(self, method: str, identity: Identity, source: object) -> None:
+    lag = 0.0
+
+    def __init__(
+        self,
+        method: str,
+        identity: Identity,
+        source: object,
+        main: Callable[[Identity, Wiring, Any], None] | None = None,
+    ) -> None:
         super().__init__()
         self.method = method
         self.started = time.monotonic()
@@ -40,7 +46,7 @@ class WorkerProcess(forks.ForkAware):
         theirs = their_channel, their_lifeline, their_stack_pipe, board.file
         context: Any = multiprocessing.get_context(method)
         self.process: multiprocessing.Process = context.Process(
-            target=serve.main,
+            target=main or serve.main,
             args=(identity, Wiring(their_channel, board, *theirs[1:3]), source),
             name=f"stoker-worker-{identity.id}",
             daemon=True,
@@ -62,11 +68,35 @@ class WorkerProcess(forks.ForkAware):
             with contextlib.suppress(AttributeError, OSError):
                 self._pidfd = os.pidfd_open(self.pid)
 
+    @property
+    def label(self) -> str:
+        return f"pid {self.pid}"
+
     def exit_descriptors(self) -> list[int]:
         """Readable once the process has ended. A dataset's children can hold a sentinel open."""
         if WINDOWS:  # where select takes only sockets, and the channel's end tells
             return []
         return [self.process.sentinel if self._pidfd is None else self._pidfd]
+
+    def is_alive(self) -> bool:
+        return self.process.is_alive()
+
+    def is_suspended(self) -> bool:
+        return probes.is_suspended(self.pid)
+
+    def deadlock_proof(self) -> probes.DeadlockProof:
+        return probes.DeadlockProof(self.pid, self.cells, self.signal)
+
+    def examine(self, coroner: probes.Coroner) -> Death:
+        self.wait_for_exit(time.monotonic() + 1)
+        return Death(*coroner.explain(self.process.exitcode), self.last_words())
+
+    def spare_sigterm(self, spares: bool) -> None:
+        self.cells[SPARES_SIGTERM] = spares
+
+    def ask_to_stop(self) -> None:
+        self.cells[STOP] = self.cells[STOP] or 1
+        self.channel.hang_up()
 
     def activity(self) -> Activity:
         return progress.activity(self.cells)
@@ -129,25 +159,3 @@ class WorkerProcess(forks.ForkAware):
         if self._pidfd is not None:
             os.close(self._pidfd)
             self._pidfd = None
-
-
-def stop_all(workers: Sequence[WorkerProcess]) -> None:
-    """Ask, then interrupt, then kill. A sample is let finish first: it may be writing a cache."""
-    children = []
-    try:
-        for worker in workers:
-            children += worker.children()
-            worker.cells[STOP] = worker.cells[STOP] or 1
-            worker.channel.hang_up()
-        deadline = time.monotonic() + _TO_FINISH
-        late = [worker for worker in workers if not worker.wait_for_exit(deadline)]
-        for worker in late:
-            children += worker.children()
-            worker.signal(signal.SIGTERM)
-        deadline = time.monotonic() + _TO_UNWIND
-        for worker in late:
-            worker.wait_for_exit(deadline)
-    finally:
-        for worker in workers:
-            worker.dispose()
-        lifeline.kill(children)

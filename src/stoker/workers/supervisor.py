@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from stoker.workers import probes
 from stoker.workers.ladder import Ladder, WorkersUnusable
 from stoker.workers.payload import Unpicklable
 from stoker.workers.pool import Arrival, Pool, Seat, Task
+from stoker.workers.worker import Death, Proof
 
 _CUDA_AFTER_FORK = ("Cannot re-initialize CUDA in forked", "Cannot re-initialize XPU in forked")
 _SUSPECT_AFTER = 0.2
@@ -51,7 +53,7 @@ class _Watch:
     def __init__(self, patience: float) -> None:
         self.clock = StallClock(patience)
         self.stalled = 0.0
-        self.proof: probes.DeadlockProof | None = None
+        self.proof: Proof | None = None
         self.resumed = False
 
 
@@ -63,6 +65,7 @@ class Supervisor:
         self._on_restart = on_restart
         self._watches: dict[Seat, _Watch] = {}
         self._coroner = probes.Coroner()
+        self._losses: dict[str | None, float] = {}  # when each machine was last found gone
         self._interval = check_interval(limits.timeout, limits.stall_warning)
         self._next_check = time.monotonic() + self._interval
         self._waiting_since = 0.0
@@ -87,7 +90,7 @@ class Supervisor:
         arrivals, gone = self._pool.collect(ready)
         arrivals = self._screen(arrivals)
         for seat in gone:
-            if not seat.worker.process.is_alive() or seat.worker.channel.peer_gone:
+            if not seat.worker.is_alive() or seat.worker.channel.peer_gone:
                 self._bury(seat)
         now = time.monotonic()
         if arrivals:
@@ -134,9 +137,11 @@ class Supervisor:
 
     def _bury(self, seat: Seat) -> None:
         worker = seat.worker
-        worker.wait_for_exit(time.monotonic() + 1)
-        ending, cause = self._coroner.explain(worker.process.exitcode)
-        dump = worker.last_words()
+        death = worker.examine(self._coroner)
+        if death.hopeless or death.lost_with is not None:
+            self._relocate(seat, death)
+            return
+        ending, cause, dump = death.ending, death.cause, death.dump
         stack = reports.show_stack(reports.loading_stack(dump, reports.crashed_thread(dump)))
         others = len(progress.in_flight(worker.cells)) - 1
         beside = f", or one of {others} others in flight" if others > 0 else ""
@@ -144,23 +149,47 @@ class Supervisor:
         report = "\n".join([*filter(None, lines), f"Likely cause and fix: {cause}"])
         self._recover(seat, Cause.DIED, report)
 
+    def _relocate(self, seat: Seat, death: Death) -> None:
+        """All the workers that one machine takes along cost one restart, and one warning."""
+        report = f"{self._name(seat)} {death.ending}.\nLikely cause and fix: {death.cause}"
+        if death.hopeless:
+            raise RuntimeError(report)
+        is_news = seat.worker.started > self._losses.get(death.lost_with, -math.inf)
+        fault = Fault(Cause.DIED, seat.identity.id, False, would_replay=self._would_replay(seat))
+        self._pool.vacate(seat)
+        if is_news or fault.would_replay:
+            self._losses[death.lost_with] = time.monotonic()
+            if (verdict := self._recovery.decide(fault)) in _REFUSALS:
+                raise RuntimeError(f"{report}\n{_REFUSALS[verdict]}")
+            self.warnings.append(
+                f"{report}\nIt is replaced, as is any other worker lost there. {_SAME_DRAWS}"
+            )
+        self._replace(seat, fresh=False)
+
+    @staticmethod
+    def _is_finding_its_host(seat: Seat, now: float) -> bool:
+        """A cluster takes seconds to start an actor, which is no stall of the dataset's."""
+        worker = seat.worker
+        return worker.pid is None and now - worker.started < _LONGEST_RESTART
+
     def _check(self, seat: Seat, now: float) -> None:
         watch, worker = self._watches[seat], seat.worker
-        if not worker.process.is_alive() and not worker.channel.has_input():
+        if not worker.is_alive() and not worker.channel.has_input():
             self._bury(seat)  # its children kept its descriptors open
             return
         busy = (bool(seat.tasks) or seat.joining) and seat.need is None
+        busy = busy and not self._is_finding_its_host(seat, now)
         doing = (worker.pid, worker.activity(), seat.messages_heard) if busy else None
-        watch.stalled = watch.clock.observe(doing, now)
+        watch.stalled = watch.clock.observe(doing, now) - worker.lag
         if watch.stalled < min(_SUSPECT_AFTER, self._limits.stall_warning):
             watch.proof, watch.resumed = None, False
             return
         if worker.activity().phase is not Phase.LAUNCHING:
-            watch.proof = watch.proof or probes.DeadlockProof(worker)
+            watch.proof = watch.proof or worker.deadlock_proof()
             if watch.proof.holds():
                 self._recover(seat, Cause.DEADLOCKED, self._stuck(seat, "is deadlocked"))
                 return
-        if watch.stalled >= _RESUME_AFTER and not watch.resumed and probes.is_suspended(worker):
+        if watch.stalled >= _RESUME_AFTER and not watch.resumed and worker.is_suspended():
             watch.resumed = True
             worker.signal(signal.SIGCONT)
             self.warnings.append(f"{self._stall_report(seat, suspended=True)} It was sent SIGCONT.")
@@ -180,7 +209,7 @@ class Supervisor:
         phase = seat.worker.activity().phase
         headline = f"DataLoader timed out after {timeout} seconds. "
         if (
-            seat.replaced
+            (seat.replaced or seat.worker.method == "ray")
             and phase <= Phase.STARTING
             and now - seat.worker.started < _LONGEST_RESTART
         ):
@@ -200,7 +229,7 @@ class Supervisor:
 
     def _stall_report(self, seat: Seat, *, suspended: bool = False) -> str:
         what = f"has made no progress for {self._watch(seat).stalled:.1f} s"
-        if suspended or probes.is_suspended(seat.worker):
+        if suspended or seat.worker.is_suspended():
             return (
                 f"{self._name(seat)} {what} {self._where(seat)}.\nLikely cause and fix: It "
                 "was stopped by a signal such as SIGSTOP. Find the program that sends it."
@@ -213,7 +242,7 @@ class Supervisor:
 
     @staticmethod
     def _name(seat: Seat) -> str:
-        return f"DataLoader worker (pid {seat.worker.pid}, worker {seat.identity.id})"
+        return f"DataLoader worker ({seat.worker.label}, worker {seat.identity.id})"
 
     @staticmethod
     def _task_of(seat: Seat, activity: Activity) -> Task | None:

@@ -1,0 +1,124 @@
+"""A worker on another machine, as the training process holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stoker.fetching import progress
+from stoker.fetching.progress import Activity
+from stoker.transport.channel import Channel
+from stoker.workers import signals
+from stoker.workers.cluster import letters
+from stoker.workers.cluster.actors import Actor
+from stoker.workers.cluster.relay import Relay
+from stoker.workers.probes import Coroner
+from stoker.workers.worker import Death
+
+_TO_ANSWER = 3.0  # seconds
+
+
+class RemoteWorker:
+    """It is also its own `process` and deadlock proof, as its host has done the looking."""
+
+    method = "ray"
+    lag = 2 * letters.PROGRESS_INTERVAL
+    in_native_code = False  # matters only for workers forked from the training process
+
+    def __init__(
+        self, actor: Actor, begin: letters.Begin, job: Any, on_end: Callable[[Actor, bool], None]
+    ) -> None:
+        """`on_end` gets the actor back, and learns whether it can host another worker."""
+        self.started = time.monotonic()
+        self._actor: Actor | None = actor
+        self._on_end = on_end
+        self.channel, theirs = Channel.pair()
+        self._relay = Relay(actor, theirs, begin, job)
+        self.cells = self._relay.cells
+        self.spare_sigterm(signals.script_handles_sigterm())
+
+    @property
+    def pid(self) -> int | None:
+        begun = self._relay.begun
+        return None if begun is None else begun.pid
+
+    @property
+    def label(self) -> str:
+        begun = self._relay.begun
+        return "on Ray" if begun is None else f"pid {begun.pid} on {begun.address}"
+
+    @property
+    def process(self) -> RemoteWorker:
+        return self
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._relay.exit_code
+
+    def exit_descriptors(self) -> list[int]:
+        return []
+
+    def children(self) -> list[Any]:
+        return []
+
+    def is_alive(self) -> bool:
+        return not self._relay.done.is_set()
+
+    def is_suspended(self) -> bool:
+        return self._relay.progress.suspended
+
+    def activity(self) -> Activity:
+        return progress.activity(self.cells)
+
+    def deadlock_proof(self) -> RemoteWorker:
+        return self
+
+    def holds(self) -> bool:
+        return self._relay.progress.deadlocked
+
+    def stack_dump(self) -> str:
+        relay = self._relay
+        while not relay.stacks.empty():  # answers that came too late
+            relay.stacks.get()
+        if relay.begun is not None:
+            relay.send(letters.DumpStack())
+            with contextlib.suppress(queue.Empty):
+                return relay.stacks.get(timeout=_TO_ANSWER)
+        return ""
+
+    def examine(self, coroner: Coroner) -> Death:
+        assert self._relay.death is not None  # it is set before the channel ends
+        return self._relay.death
+
+    def signal(self, number: int) -> None:
+        self._relay.send(letters.Signal(signal.Signals(number).name))
+
+    def spare_sigterm(self, spares: bool) -> None:
+        self._relay.send(letters.SpareSigterm(spares))
+
+    def ask_to_stop(self) -> None:
+        self._relay.send(letters.Stop())
+        self.channel.hang_up()
+
+    def wait_for_exit(self, deadline: float) -> bool:
+        return self._relay.done.wait(max(0.0, deadline - time.monotonic()))
+
+    def dispose(self) -> None:
+        actor, self._actor, relay = self._actor, None, self._relay
+        if actor is None:
+            return
+        try:
+            self.channel.hang_up()
+            if relay.begun is not None:
+                relay.send(letters.Kill())
+                relay.done.wait(_TO_ANSWER)
+            relay.abandon()
+            relay.done.wait(_TO_ANSWER)
+        finally:
+            relay.abandon()
+            self.channel.close()
+            self._on_end(actor, relay.host_is_free)

@@ -1,0 +1,196 @@
+"""The connection to Ray: the user's own, one to RAY_ADDRESS, or one to a new local cluster.
+
+Ray's private names are all in this file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from stoker.system.forks import ProcessLock
+
+_TO_ANSWER, _TO_CONNECT = 5.0, 90.0  # seconds
+_CLIENT_PORT = 10001
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
+_HTTP2_SETTINGS = b"\4"
+_LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use the loopback address
+}
+
+_connecting = ProcessLock()
+_latest: Session | None = None
+
+
+def import_ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "executor='ray' needs Ray, which is not installed. In stoker's source folder, run: "
+            'pip install ".[ray]"',
+            name=error.name,
+        ) from error
+
+
+class Session(NamedTuple):
+    identity: tuple[str, str]
+    pid: int
+    is_own_cluster: bool
+
+    @property
+    def is_open(self) -> bool:
+        """To be asked before each use of Ray, which would start a cluster if it had none."""
+        return self.pid == os.getpid() and _identity() == self.identity
+
+    @property
+    def is_reachable(self) -> bool:
+        try:
+            self.check_reachable()
+        except (ConnectionError, RuntimeError):
+            return False
+        return True
+
+    def check_reachable(self) -> None:
+        """Ray's own calls would wait for a lost head, and in the end exit the process."""
+        if not self.is_open:
+            raise RuntimeError("ray.shutdown() was called while a DataLoader was using Ray.")
+        ray = import_ray()
+        if not ray.util.client.ray.is_connected():
+            _check_answers(ray.get_runtime_context().gcs_address)
+
+
+def _identity() -> tuple[str, str] | None:
+    ray = import_ray()
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def connect() -> Session:
+    global _latest
+    ray = import_ray()
+    with _connecting.get():
+        if _latest is not None and _latest.pid != os.getpid() and ray.is_initialized():
+            raise RuntimeError(
+                "executor='ray' cannot be used in a process that was forked after its parent had "
+                "connected to Ray. Start this process by spawn, or fork before the first use."
+            )
+        if _latest is None or not _latest.is_open:
+            address = os.environ.get("RAY_ADDRESS") or "local"
+            is_new = not ray.is_initialized()
+            if is_new:
+                _initialise(address)
+            identity = _identity()
+            assert identity is not None
+            _latest = Session(identity, os.getpid(), is_new and address == "local")
+        return _latest
+
+
+def _initialise(address: str) -> None:
+    """On a thread that never ends.
+
+    A local cluster dies with the thread that started it. And on the main thread Ray would take
+    over SIGTERM, and wait for a cluster without a limit.
+    """
+    if address == "auto":
+        address = import_ray()._private.services.get_ray_address_from_environment(address, None)
+    if address != "local":
+        _check_answers(address)
+    outcome: futures.Future[None] = futures.Future()
+
+    def run() -> None:
+        try:
+            _call_init(address)
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+            threading.Event().wait()
+
+    threading.Thread(target=run, name="stoker-ray", daemon=True).start()
+    if not futures.wait([outcome], _TO_CONNECT).done:
+        raise _unreachable(address, f"ray.init() has not returned in {_TO_CONNECT:.0f} s")
+    outcome.result()
+
+
+def _call_init(address: str) -> None:
+    ray = import_ray()
+    private = ray._private
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_set(private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+        if address != "local":
+            ray.init(address, logging_level=logging.ERROR)
+            return
+        stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
+        stack.enter_context(_set(private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Even with no dashboard and no usage reports, this server asks clouds' metadata services.
+        stack.enter_context(_set(private.node.Node, "start_api_server", lambda *_, **__: None))
+        ray.init(
+            "local",
+            include_dashboard=False,
+            num_gpus=0,
+            resources={"TPU": 0},  # finding one also leads to a metadata service
+            logging_level=logging.ERROR,
+        )
+
+
+@contextlib.contextmanager
+def _set(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _check_answers(address: str) -> None:
+    """Ray's servers speak gRPC, which answers a greeting with its settings."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port or (parts.scheme and _CLIENT_PORT)
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise ValueError(f"RAY_ADDRESS must be host:port, 'auto' or 'local', but is {address!r}.")
+    try:
+        with socket.create_connection((host, int(port)), _TO_ANSWER) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            connection.sendall(_HTTP2_GREETING)
+            answer = connection.recv(9)
+    except OSError as error:
+        raise _unreachable(address, error.strerror or "it does not answer") from None
+    if answer[3:4] != _HTTP2_SETTINGS:
+        raise _unreachable(address, "what answers there is not Ray")
+
+
+def _unreachable(address: str, reason: str) -> ConnectionError:
+    return ConnectionError(
+        f"executor='ray' cannot reach the Ray cluster at {address}: {reason}.\nFix: Check that its "
+        "head runs (`ray status`) and that RAY_ADDRESS names it. Without RAY_ADDRESS, a cluster is "
+        "started on this machine."
+    )

@@ -1,0 +1,116 @@
+"""The job as other machines get it: one pickle that holds everything by value."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from stoker import torch_private
+from stoker.audit import graph, provisions
+from stoker.audit.rules import BUILD_PER_WORKER
+from stoker.errors import add_note
+from stoker.fetching import diagnosis
+from stoker.fetching.job import Job
+from stoker.transport import by_value, packing
+from stoker.transport.slab import Bytes
+from stoker.workers.payload import MemoryReader
+
+
+def pack(job: Job) -> tuple[Bytes, list[str]]:
+    """The pickle, and the installed libraries that loading it will import."""
+    named = [entry for entry in provisions.named_globals(job) if _can_pickle(entry)]
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    try:
+        pickler.dump(job)
+    except MemoryError:
+        raise
+    except Exception as error:
+        culprit = (diagnosis.innermost_refused(job, "", _attempt) or "").lstrip(". ")
+        raise TypeError(
+            f"With executor='ray' the dataset, collate_fn and worker_init_fn reach the workers as "
+            f"a pickle, but {culprit}, which cannot be pickled ({error}).\nFix: {BUILD_PER_WORKER}"
+        ) from error
+    pickler.dump(named)
+    pickler.dump(dict(pickler.by_value))
+    return np.frombuffer(stream.getbuffer(), np.uint8), _libraries(pickler.modules)
+
+
+def unpack(data: Bytes, address: str) -> Job:
+    unpickler = pickle.Unpickler(io.BufferedReader(MemoryReader(data.data)))
+    try:
+        job: Job = unpickler.load()
+        for module, name, value in unpickler.load():
+            if module != "__main__":  # whose functions bring their globals along
+                setattr(importlib.import_module(module), name, value)
+    except ImportError as error:
+        add_note(
+            error,
+            f"The dataset needs a module that the Ray node at {address} cannot import. Install it "
+            "on every node, or send your own code with ray.init(runtime_env={'working_dir': '.'}).",
+        )
+        raise
+    by_value.remember_received(unpickler.load())
+    return job
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.by_value: dict[int, Any] = {}
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        # torch's own reduction would copy a whole storage for each of its views.
+        if type(value) is torch.TypedStorage:
+            return torch_private.typed, (torch_private.untyped(value), value.dtype)
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.size():
+            return packing.reduce_storage(value)
+        if (module := _module_of(value)) is None:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            self.modules.add(module)
+        else:
+            self.by_value[by_value.remember_sent(value)] = value
+        return reduced
+
+
+def _attempt(value: Any) -> None:
+    _Pickler(io.BytesIO()).dump(value)
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        _attempt(value)
+    except Exception:
+        return False
+    return True
+
+
+def _module_of(value: Any) -> str | None:
+    if graph.is_a(value, types.ModuleType):
+        return str(graph.attributes(value).get("__name__"))
+    return str(value.__module__) if graph.is_a(value, (type, types.FunctionType)) else None
+
+
+def _libraries(names: set[str]) -> list[str]:
+    """Those named, and those that the user's own modules among them have imported."""
+    found, seen, pending = [], {"__main__", None}, list[str | None](names)
+    while pending:
+        name = pending.pop()
+        if name not in seen and (module := sys.modules.get(name or "")) is not None:
+            seen.add(name)
+            if graph.is_users_module(module):
+                pending += map(_module_of, list(vars(module).values()))
+            else:
+                found.append(str(name))
+    return sorted(found)

@@ -1,0 +1,88 @@
+"""A worker as the pool and its supervisor see it, on this machine or another."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from stoker.fetching.progress import Activity
+from stoker.system import lifeline
+from stoker.transport.channel import Channel
+from stoker.workers.probes import Coroner
+
+# Seconds for a worker to finish its sample, and then to unwind, before it is killed.
+_TO_FINISH, _TO_UNWIND = 0.4, 0.2
+
+
+class Death(NamedTuple):
+    ending: str
+    cause: str  # with its fix
+    dump: str = ""  # faulthandler's
+    lost_with: str | None = None  # the machine that took it along, so that no sample is to blame
+    hopeless: bool = False  # a replacement would fare no better
+
+
+class Proof(Protocol):
+    @property
+    def in_native_code(self) -> bool: ...
+    def holds(self) -> bool: ...
+
+
+class Worker(Protocol):
+    method: str
+    started: float
+    channel: Channel
+    cells: memoryview  # to be read only: they may be a copy
+    lag: float  # seconds by which the cells may be behind
+
+    @property
+    def pid(self) -> int | None:
+        """On the worker's own machine."""
+
+    @property
+    def label(self) -> str:
+        """What finds the process."""
+
+    @property
+    def process(self) -> Any:
+        """For outside code, which reads pid, exitcode and is_alive() of torch's workers."""
+
+    def exit_descriptors(self) -> list[int]:
+        """Readable once it has ended. Without any, the end of the channel tells."""
+
+    def is_alive(self) -> bool: ...
+    def is_suspended(self) -> bool: ...
+    def activity(self) -> Activity: ...
+    def deadlock_proof(self) -> Proof: ...
+    def stack_dump(self) -> str: ...
+    def examine(self, coroner: Coroner) -> Death: ...
+    def children(self) -> list[Any]: ...
+    def signal(self, number: int) -> None: ...
+    def spare_sigterm(self, spares: bool) -> None: ...
+    def ask_to_stop(self) -> None: ...
+    def wait_for_exit(self, deadline: float) -> bool: ...
+    def dispose(self) -> None:
+        """Kill it if it still runs, and let go of everything."""
+
+
+def stop_all(workers: Sequence[Worker]) -> None:
+    """Ask, then interrupt, then kill. A sample is let finish first: it may be writing a cache."""
+    children = []
+    try:
+        for worker in workers:
+            children += worker.children()
+            worker.ask_to_stop()
+        deadline = time.monotonic() + _TO_FINISH
+        late = [worker for worker in workers if not worker.wait_for_exit(deadline)]
+        for worker in late:
+            children += worker.children()
+            worker.signal(signal.SIGTERM)
+        deadline = time.monotonic() + _TO_UNWIND
+        for worker in late:
+            worker.wait_for_exit(deadline)
+    finally:
+        for worker in workers:
+            worker.dispose()
+        lifeline.kill(children)
