@@ -170,7 +170,7 @@ class Supervisor:
     def _is_finding_its_host(seat: Seat, now: float) -> bool:
         """A cluster takes seconds to start an actor, which is no stall of the dataset's."""
         worker = seat.worker
-        return worker.pid is None and now - worker.started < _LONGEST_RESTART
+        return not worker.pid and now - worker.started < _LONGEST_RESTART
 
     def _check(self, seat: Seat, now: float) -> None:
         watch, worker = self._watches[seat], seat.worker

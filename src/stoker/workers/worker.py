@@ -38,8 +38,8 @@ class Worker(Protocol):
     lag: float  # seconds by which the cells may be behind
 
     @property
-    def pid(self) -> int | None:
-        """On the worker's own machine."""
+    def pid(self) -> int:
+        """On the worker's own machine. 0 while a cluster has yet to start it."""
 
     @property
     def label(self) -> str:

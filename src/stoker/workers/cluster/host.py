@@ -20,7 +20,7 @@ from typing import Any
 
 from stoker import reports
 from stoker.fetching.progress import FIRST_LANE, LANES, Activity, Phase
-from stoker.system import lifeline
+from stoker.system import lifeline, memory
 from stoker.transport.channel import wait_for
 from stoker.transport.packing import Span
 from stoker.transport.slab import Bytes, Lease, Slab, SlabId
@@ -30,6 +30,8 @@ from stoker.workers.messages import Created, Forget, Grant, Load, SlabUse
 from stoker.workers.probes import Coroner, DeadlockProof
 from stoker.workers.process import WorkerProcess
 from stoker.workers.worker import Death
+
+_WEIGHING_INTERVAL = 5.0  # seconds; reading a process's private memory takes milliseconds
 
 
 class Host:
@@ -112,7 +114,7 @@ class _Stay:
         self._progress: letters.Progress | None = None
         self._activity: Activity | None = None
         self._proof: DeadlockProof | None = None
-        self._next_look = 0.0
+        self._next_look = self._next_weighing = 0.0
         self._stopping = False
         self._parcel = guest.ShippedParcel(job, begin.surroundings, node[1])
         method = "fork" if sys.platform == "linux" else "spawn"
@@ -186,7 +188,10 @@ class _Stay:
             slab.reserved = sealed.slab.reserved
             pieces = [(s.offset, Lease(slab.mapping(), *s).array()) for s in merged(sealed.spans)]
         self._look()
-        number = self._publish(letters.Delivery(sealed.message, pieces))
+        if time.monotonic() >= self._next_weighing:
+            self._next_weighing = time.monotonic() + _WEIGHING_INTERVAL
+            self._publish(letters.Weight(memory.private_bytes(self._worker.pid)))
+        number = self._publish(letters.Delivery(sealed.message, pieces, time.monotonic()))
         if sealed.slab is not None:
             self._lent.append((number, sealed.slab))
 

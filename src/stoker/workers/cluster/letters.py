@@ -68,6 +68,11 @@ class Delivery(NamedTuple):
 
     message: bytes
     pieces: Sequence[tuple[int, Bytes]]  # each with its offset
+    sent: float  # by the host's monotonic clock
+
+
+class Weight(NamedTuple):
+    private_bytes: int | None
 
 
 class Stack(NamedTuple):

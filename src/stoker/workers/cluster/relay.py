@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import math
 import os
 import pickle
 import queue
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +25,7 @@ from stoker.fetching import progress
 from stoker.fetching.progress import Stopped
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel, Delivery, wait_for
-from stoker.workers.cluster import letters
+from stoker.workers.cluster import letters, shipment
 from stoker.workers.cluster.actors import Actor
 from stoker.workers.cluster.bell import Bell
 from stoker.workers.cluster.session import import_ray
@@ -38,6 +40,12 @@ _NEEDS = (
 )
 
 
+def _letter_for(message: Any) -> letters.Forward:
+    if isinstance(message, Load):
+        message = message._replace(order=shipment.self_contained(message.order))
+    return letters.Forward(message)
+
+
 class _Tap(Channel):
     """Passes on what is for the worker as soon as it is read, and keeps what concerns slabs."""
 
@@ -48,7 +56,7 @@ class _Tap(Channel):
     def receive(self) -> list[Delivery]:
         arrived = super().receive()
         own = Grant | Forget | Allow
-        if onward := [letters.Forward(m) for m, _ in arrived if not isinstance(m, own)]:
+        if onward := [_letter_for(m) for m, _ in arrived if not isinstance(m, own)]:
             self._tell(onward)
         return [item for item in arrived if isinstance(item[0], own | Load)]
 
@@ -60,6 +68,7 @@ class Relay:
         self.cells = progress.private_cells()
         self.begun: letters.Begun | None = None
         self.progress = letters.Progress(b"", False, False)
+        self.private_bytes: int | None = None
         self.stacks: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.death: Death | None = None
         self.exit_code: int | None = None
@@ -71,6 +80,7 @@ class Relay:
         self._bell = Bell()
         self._outgoing: deque[Any] = deque()
         self._errors: deque[BaseException] = deque()
+        self._clock_lead = math.inf  # of this machine's monotonic clock over the host's
         self._hung_up = self._abandoned = False
         name = f"stoker-relay-{begin.identity.id}"
         threading.Thread(target=self._run, args=(begin, job), name=name, daemon=True).start()
@@ -146,6 +156,8 @@ class Relay:
                 self.progress = item
             elif isinstance(item, letters.Begun):
                 self.begun, self._actor.node = item, item.node
+            elif isinstance(item, letters.Weight):
+                self.private_bytes = item.private_bytes
             elif isinstance(item, letters.Stack):
                 _remember(item.sources)
                 self.stacks.put(item.dump)
@@ -163,7 +175,7 @@ class Relay:
             self._hung_up = self._channel.peer_gone
 
     def _deliver(self, delivery: letters.Delivery) -> None:
-        message = pickle.loads(delivery.message)
+        message, arrived = pickle.loads(delivery.message), time.monotonic()
         if isinstance(message, Result):
             self._inbox.next_work()  # the task that this answers, for its allowance
             arena = Arena(self._inbox.slab_for)
@@ -177,7 +189,9 @@ class Relay:
                 message = message._replace(outcome=failure)
             slab = arena.slab
             use = None if slab is None else SlabUse(slab.name, slab.reserved, True)
-            message = message._replace(slab=use)
+            self._clock_lead = min(self._clock_lead, arrived - delivery.sent)
+            timing = message.timing._replace(began=message.timing.began + self._clock_lead)
+            message = message._replace(slab=use, timing=timing)
         self._channel.send(message)
 
     def _explain(self, error: BaseException) -> Death:

@@ -22,8 +22,30 @@ from stoker.workers.worker import Death
 _TO_ANSWER = 3.0  # seconds
 
 
+class RemoteProcess:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+
+    @property
+    def pid(self) -> int | None:
+        begun = self._relay.begun
+        return None if begun is None else begun.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._relay.exit_code
+
+    @property
+    def private_bytes(self) -> int | None:
+        """As its host last found them."""
+        return self._relay.private_bytes if self.is_alive() else None
+
+    def is_alive(self) -> bool:
+        return not self._relay.done.is_set()
+
+
 class RemoteWorker:
-    """It is also its own `process` and deadlock proof, as its host has done the looking."""
+    """It is also its own deadlock proof, as its host has done the looking."""
 
     method = "ray"
     lag = 2 * letters.PROGRESS_INTERVAL
@@ -38,26 +60,18 @@ class RemoteWorker:
         self._on_end = on_end
         self.channel, theirs = Channel.pair()
         self._relay = Relay(actor, theirs, begin, job)
+        self.process = RemoteProcess(self._relay)
         self.cells = self._relay.cells
         self.spare_sigterm(signals.script_handles_sigterm())
 
     @property
-    def pid(self) -> int | None:
-        begun = self._relay.begun
-        return None if begun is None else begun.pid
+    def pid(self) -> int:
+        return self.process.pid or 0
 
     @property
     def label(self) -> str:
         begun = self._relay.begun
         return "on Ray" if begun is None else f"pid {begun.pid} on {begun.address}"
-
-    @property
-    def process(self) -> RemoteWorker:
-        return self
-
-    @property
-    def exitcode(self) -> int | None:
-        return self._relay.exit_code
 
     def exit_descriptors(self) -> list[int]:
         return []
@@ -66,7 +80,7 @@ class RemoteWorker:
         return []
 
     def is_alive(self) -> bool:
-        return not self._relay.done.is_set()
+        return self.process.is_alive()
 
     def is_suspended(self) -> bool:
         return self._relay.progress.suspended

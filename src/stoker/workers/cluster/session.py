@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import logging
 import os
+import secrets
 import socket
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _HTTP2_SETTINGS = b"\4"
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use the loopback address
+    "RAY_worker_niceness": "0",  # as local workers have
 }
 
 _connecting = ProcessLock()
@@ -132,7 +134,7 @@ def _call_init(address: str) -> None:
         if address != "local":
             ray.init(address, logging_level=logging.ERROR)
             return
-        stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
+        stack.enter_context(_environment(_LOCAL_ENVIRONMENT | _own_token()))
         stack.enter_context(_set(private.ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Even with no dashboard and no usage reports, this server asks clouds' metadata services.
         stack.enter_context(_set(private.node.Node, "start_api_server", lambda *_, **__: None))
@@ -143,6 +145,14 @@ def _call_init(address: str) -> None:
             resources={"TPU": 0},  # finding one also leads to a metadata service
             logging_level=logging.ERROR,
         )
+
+
+def _own_token() -> dict[str, str]:
+    """For a user who has none, Ray would write one into the home folder, and print that."""
+    given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    if given or os.path.exists(os.path.expanduser("~/.ray/auth_token")):
+        return {}
+    return {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextlib.contextmanager

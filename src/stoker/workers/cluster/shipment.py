@@ -62,6 +62,33 @@ def unpack(data: Bytes, address: str) -> Job:
     return job
 
 
+def self_contained(order: packing.Packed) -> packing.Packed:
+    """Keys may be of a script's classes that the job does not mention. Those then go along."""
+    data = order.inline or b""
+    if b"__main__" not in data and by_value.__name__.encode() not in data:
+        return order
+    keys, stream = packing.unpack(order), io.BytesIO()
+    scout = _Pickler(io.BytesIO())
+    scout.dump(keys)
+    _Pickler(stream).dump(_Introduced(scout.by_value, keys))
+    return packing.Packed(stream.getvalue())
+
+
+class _Introduced:
+    """Unpickles to `value`, in a worker that can from then on send those definitions back."""
+
+    def __init__(self, definitions: dict[int, Any], value: Any) -> None:
+        self._arguments = definitions, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _introduce, self._arguments
+
+
+def _introduce(definitions: dict[int, Any], value: Any) -> Any:
+    by_value.remember_received(definitions)
+    return value
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
