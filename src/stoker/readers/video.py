@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.errors import warn
 from stoker.readers.extras import require
-from stoker.readers.faults import Damaged, reading, users_code
+from stoker.readers.faults import Damaged, unreadable, users_code
 from stoker.readers.image_geometry import Size, height_and_width
 from stoker.readers.index_cache import index_all
 from stoker.readers.locations import Location, as_list, find_files
@@ -22,8 +20,9 @@ from stoker.readers.sampler import Layout, whole_number
 from stoker.readers.video_files import is_video
 from stoker.readers.video_index import read_index
 from stoker.readers.video_labels import labels_by_video
-from stoker.readers.video_pixels import Planes
+from stoker.readers.video_pixels import join
 from stoker.readers.video_pool import DecoderPool
+from stoker.readers.video_spares import MOST_SPARES
 
 _LEAST_BLOCK = 16
 
@@ -73,6 +72,9 @@ class Video(Reader):
         self._labels = (
             None if labels is None else labels_by_video(labels, self.paths, frames, faults)
         )
+        # Guesses only: threads that overwrite them cost a needless open at worst.
+        self._announced: tuple[int, ...] = ()
+        self._last = -2
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -81,29 +83,33 @@ class Video(Reader):
         record = self._record(index)
         part, place = self._parts.locate_readable(record)
         frames = range(place * self._stride, (place + self._clip) * self._stride, self._stride)
-        path = self.paths[part]
-        span = f"frames {frames[0]} to {frames[-1]}" if self._clip > 1 else f"frame {frames[0]}"
-        what = f"record {record} ({span}) of {path}"
-        with reading(what):
-            pixels = self._join(self._decoders.get().read(path, self._indexes[part], frames))
+        decoders = self._decoders.get()
+        if len(self.paths) > 1:
+            self._open_ahead(decoders, record, part, getattr(index, "coming", None))
+        try:
+            pixels = join(decoders.read(self.paths[part], self._indexes[part], frames))
+        except OSError as error:
+            raise unreadable(self._name(record, part, frames), error) from error
         if self.transform is not None:
-            with users_code("transform", what):
+            with users_code("transform", self._name(record, part, frames)):
                 pixels = self.transform(pixels)
         return pixels if self._labels is None else (pixels, self._labels[part].of(frames))
 
-    def _join(self, clip: list[Planes]) -> torch.Tensor:
-        shape = len(clip[0]), *clip[0][0].shape
-        if any(planes[0].shape != shape[1:] for planes in clip):
-            raise Damaged("the video changes its size within the clip; give Video a size")
-        whole = (self._clip, *shape) if self._clip > 1 else shape
-        pixels = torch.empty(whole, dtype=torch.uint8, device="cpu")
-        # Not pixels.numpy(), after which the loader could no longer tell that nothing else holds
-        # this memory, and would keep every frame until the batch is full.
-        memory = (ctypes.c_uint8 * pixels.numel()).from_address(pixels.data_ptr())
-        targets = np.ctypeslib.as_array(memory).reshape(-1, *shape[1:])
-        for target, plane in zip(targets, (p for planes in clip for p in planes), strict=True):
-            np.copyto(target, plane)
-        return pixels
+    def _name(self, record: int, part: int, frames: range) -> str:
+        span = f"frames {frames[0]} to {frames[-1]}" if self._clip > 1 else f"frame {frames[0]}"
+        return f"record {record} ({span}) of {self.paths[part]}"
+
+    def _open_ahead(
+        self, decoders: DecoderPool, record: int, part: int, coming: tuple[int, ...] | None
+    ) -> None:
+        """The files of the blocks that the sampler names or, when reading in order, the next."""
+        in_order, self._last = self._last == record - 1, record
+        if coming is None:
+            coming = (self._parts.starts[part + 1],) if in_order else self._announced
+        if coming != self._announced:
+            self._announced = coming
+            parts = (self._parts.locate(each)[0] for each in coming[:MOST_SPARES])
+            decoders.open_ahead(self.paths[each] for each in parts if each in self._indexes)
 
     def _report_short(self, short: list[int]) -> None:
         if not short:
@@ -127,6 +133,5 @@ class Video(Reader):
                 if start - last >= max(_LEAST_BLOCK, self._clip):
                     yield (last := start)
 
-        return Layout(
-            self._parts.edges(block_starts), window=8, forward_only=True, opens_ahead=False
-        )
+        edges = self._parts.edges(block_starts)
+        return Layout(edges, window=8, forward_only=True, opens_ahead=len(self.paths) > 1)

@@ -20,14 +20,19 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(_EXTENSIONS)
 
 
+def damage(error: Exception) -> Exception:
+    """What to raise in place of an error of FFmpeg's."""
+    if isinstance(error, FileNotFoundError | PermissionError | MemoryError):
+        return error
+    return Damaged(f"it is truncated, corrupt or no video ({cause(error)})")
+
+
 @contextmanager
 def as_damage() -> Iterator[None]:
     try:
         yield
     except require("av", "video").FFmpegError as error:
-        if isinstance(error, FileNotFoundError | PermissionError | MemoryError):
-            raise
-        raise Damaged(f"it is truncated, corrupt or no video ({cause(error)})") from None
+        raise damage(error) from None
 
 
 def open_video(path: str) -> tuple[Any, Any]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from stoker.readers.video_decoder import Decoder
 from stoker.readers.video_index import VideoIndex
-from stoker.readers.video_pixels import Converter, Planes
+from stoker.readers.video_pixels import Converter, Picture
+from stoker.readers.video_spares import Spares
 
 MOST_OPEN = 12
 
@@ -17,64 +17,80 @@ MOST_OPEN = 12
 class _Seat:
     """A decoder and its queue. Threads are served in the order in which they chose it."""
 
-    def __init__(self, converter: Converter) -> None:
+    _decoder: Decoder
+    _converter: Converter
+
+    def __init__(self, size: tuple[int, int] | None, gray: bool, spares: Spares) -> None:
         self.path = ""
         self.booked = range(0)  # the clip of the last thread in the queue
         self.tickets = self.served = 0
-        self._converter = converter
-        self._decoder: Decoder | None = None
+        self._size, self._gray, self._spares = size, gray, spares
         self._open_path = ""
-        self._last_clip: dict[int, Planes] = {}
+        self._last_clip: dict[int, Picture] = {}
 
-    def read(self, path: str, index: VideoIndex, frames: range) -> list[Planes]:
-        if self._decoder is None or path != self._open_path:
+    def read(self, path: str, index: VideoIndex, frames: range) -> list[Picture]:
+        if path != self._open_path:
             self.close()
-            self._decoder, self._open_path = Decoder(path, index), path
-        # Neighbouring clips share all their frames but one.
-        self._last_clip = {
-            frame: self._last_clip.get(frame)
-            or self._converter.planes(self._decoder.frame(frame, frames.step))
-            for frame in frames
-        }
-        return list(self._last_clip.values())
+            self._decoder = Decoder(path, index, self._spares.take)
+            self._converter, self._open_path = Converter(self._size, self._gray), path
+        # Neighbouring clips share all their frames but one. The others are let go of first, so
+        # that the next takes their memory while it is in the cache.
+        clip = self._last_clip = {n: kept for n, kept in self._last_clip.items() if n in frames}
+        for number in frames:
+            if number not in clip:
+                clip[number] = self._converter.convert(self._decoder.frame(number, frames.step))
+        return [clip[number] for number in frames]
 
     def close(self) -> None:
         self._last_clip = {}
-        if self._decoder is not None:
+        if self._open_path:
             self._decoder.close()
+            self._open_path = ""
 
 
 class DecoderPool:
     def __init__(self, size: tuple[int, int] | None, gray: bool) -> None:
         self._size, self._gray = size, gray
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._served = threading.Condition(self._lock)
         self._seats: list[_Seat] = []  # the least recently chosen first
+        self._spares = Spares()
         # PyAV's containers are in cycles, so their files would stay open until a collection.
-        weakref.finalize(self, _close_all, self._seats).atexit = False
+        weakref.finalize(self, _close_all, self._seats, self._spares).atexit = False
 
-    def read(self, path: str, index: VideoIndex, frames: range) -> list[Planes]:
-        with self._turn(path, index, frames) as seat:
-            return seat.read(path, index, frames)
+    def open_ahead(self, paths: Iterable[str]) -> None:
+        with self._lock:
+            in_use = {seat.path for seat in self._seats}
+        for path in paths:
+            if path not in in_use:
+                self._spares.open_ahead(path)
 
-    @contextmanager
-    def _turn(self, path: str, index: VideoIndex, frames: range) -> Iterator[_Seat]:
-        with self._changed:
-            seat = self._choose(path, index, frames)
-            self._seats[:] = [*(other for other in self._seats if other is not seat), seat]
-            seat.path, seat.booked = path, frames
+    def read(self, path: str, index: VideoIndex, frames: range) -> list[Picture]:
+        with self._lock:
+            seat = self._book(path, index, frames)
             ticket, seat.tickets = seat.tickets, seat.tickets + 1
             try:
-                self._changed.wait_for(lambda: seat.served == ticket)
+                while seat.served != ticket:
+                    self._served.wait()
             except BaseException:
                 # Its queue will stop at this ticket, so nobody else may join it.
                 self._seats.remove(seat)
                 raise
         try:
-            yield seat
+            return seat.read(path, index, frames)
         finally:
-            with self._changed:
+            with self._lock:
                 seat.served += 1
-                self._changed.notify_all()
+                if seat.tickets > seat.served:
+                    self._served.notify_all()
+
+    def _book(self, path: str, index: VideoIndex, frames: range) -> _Seat:
+        seat = self._seats[-1] if self._seats else None
+        if seat is None or seat.path != path or seat.booked.start + frames.step != frames.start:
+            seat = self._choose(path, index, frames)
+            self._seats[:] = [*(other for other in self._seats if other is not seat), seat]
+        seat.path, seat.booked = path, frames
+        return seat
 
     def _choose(self, path: str, index: VideoIndex, frames: range) -> _Seat:
         key = index.key_before(frames[0])
@@ -88,10 +104,11 @@ class DecoderPool:
         if behind:
             return max(behind, key=lambda seat: seat.booked[0])
         if len(self._seats) < MOST_OPEN:
-            return _Seat(Converter(self._size, self._gray))
+            return _Seat(self._size, self._gray, self._spares)
         return min(self._seats, key=lambda seat: seat.tickets - seat.served)
 
 
-def _close_all(seats: list[_Seat]) -> None:
+def _close_all(seats: list[_Seat], spares: Spares) -> None:
+    spares.close()
     for seat in seats:
         seat.close()
