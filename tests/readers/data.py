@@ -90,6 +90,7 @@ def write_video(
     size=(64, 48),
     times=None,
     rotation=0,
+    mirror=False,
     container_options=None,
 ):
     scene = np.asarray(picture(size[0] + 2 * count, size[1] + count))
@@ -98,8 +99,8 @@ def write_video(
     with av.open(str(path), "w", options=container_options) as container:
         stream = container.add_stream(codec, 25, options, width=size[0], height=size[1])
         stream.pix_fmt, stream.thread_count = pixels, 1
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for number in range(count):
             view = scene[number : number + size[1], 2 * number : 2 * number + size[0]]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(view))

@@ -1,4 +1,5 @@
 import random
+import threading
 
 import av
 import psutil
@@ -9,6 +10,7 @@ from stoker import DataLoader, StokerWarning
 from stoker.readers import Video
 from stoker.readers.video_decoder import Decoder
 from tests.readers.data import mean_error, straight_decode, write, write_video
+from tests.support.events import eventually
 
 
 def x264(parameters):
@@ -71,10 +73,12 @@ def test_a_recording_that_starts_between_keyframes(tmp_path):
     assert torch.equal(torch.stack(list(Video(tmp_path / "cut.mkv"))), expected)
 
 
-@pytest.mark.parametrize("rotation", [90, 180, -90])
-def test_rotation(tmp_path, rotation):
-    path = write_video(tmp_path / "v.mp4", 2, rotation=rotation)
-    assert torch.equal(Video(path)[1], straight_decode(path)[1].rot90(rotation // 90, (1, 2)))
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_rotation(tmp_path, rotation, mirror):
+    path = write_video(tmp_path / "v.mp4", 2, rotation=rotation, mirror=mirror)
+    turned = straight_decode(path)[1].rot90(rotation // 90, (1, 2))
+    assert torch.equal(Video(path)[1], turned.flip(2) if mirror else turned)
     assert Video(path, size=(10, 20))[1].shape == (3, 10, 20)
 
 
@@ -115,6 +119,39 @@ def test_many_files_keep_few_open(path):
     video, before = Video(links, stride=96), psutil.Process().num_fds()
     assert len(torch.stack(list(video)).unique(dim=0)) == 1
     assert psutil.Process().num_fds() - before <= 12
+    for index in video.sampler():
+        video[index]
+        assert psutil.Process().num_fds() - before <= 12 + 16
+
+
+@pytest.mark.parametrize("shuffle", [None, False, True])
+def test_the_next_video_is_opened_before_it_is_needed(path, tmp_path, monkeypatch, shuffle):
+    links = [tmp_path / f"{number}.mp4" for number in range(20)]
+    for link in links:
+        link.symlink_to(path)
+    video, opened, open_now = Video(links, stride=48), [], av.open
+
+    def note(name, **options):
+        opened.append((name, threading.current_thread() is threading.main_thread()))
+        return open_now(name, **options)
+
+    expected = straight_decode(path)
+    monkeypatch.setattr(av, "open", note)
+    order = list(range(40) if shuffle is None else video.sampler(shuffle, window=1))
+    for turn, index in enumerate(order):
+        name = str(links[index // 2])
+        assert turn < 2 or eventually(lambda name=name: (name, False) in opened)
+        assert torch.equal(video[index], expected[index % 2 * 48])
+    assert len(opened) == 20
+
+
+def test_a_video_that_fails_to_open_ahead_raises_in_its_turn(path, tmp_path):
+    gone = write(tmp_path / "gone.mp4", path.read_bytes())
+    video = Video([path, gone], stride=32)
+    gone.unlink()
+    assert len([video[index] for index in range(3)]) == 3
+    with pytest.raises(FileNotFoundError, match=r"record 3 .*gone\.mp4"):
+        video[3]
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
@@ -152,3 +189,25 @@ def test_workers_read_stretches_of_their_own(path):
     for workers, frames in DataLoader(video, sampler=video.sampler(False, **options), **options):
         seen[int(workers[0])] += frames.tolist()
     assert seen == {0: list(range(50)), 1: list(range(50, 96))}
+
+
+class Inverted(Video):
+    def __getitem__(self, index):
+        frames, labels = super().__getitem__(index)
+        return 255 - frames, labels
+
+
+@pytest.mark.parametrize(
+    ("reader", "options"),
+    [(Video, {}), (Video, {"clip": 3}), (Video, {"transform": torch.fliplr}), (Inverted, {})],
+)
+def test_workers_that_write_frames_in_place_give_the_same_batches(path, reader, options):
+    video = reader(path, range(96), **options)
+    found = list(DataLoader(video, 20, num_workers=1))
+    torch.testing.assert_close(found, list(torch.utils.data.DataLoader(video, 20)), rtol=0, atol=0)
+
+
+def test_frames_of_two_sizes_do_not_share_a_batch(path, tmp_path):
+    video = Video([path, write_video(tmp_path / "small.mp4", 4, size=(32, 32))])
+    with pytest.raises(RuntimeError, match=r"sample 96"):
+        list(DataLoader(video, 100, num_workers=1))

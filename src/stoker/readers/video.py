@@ -20,7 +20,7 @@ from stoker.readers.sampler import Layout, whole_number
 from stoker.readers.video_files import is_video
 from stoker.readers.video_index import read_index
 from stoker.readers.video_labels import labels_by_video
-from stoker.readers.video_pixels import join
+from stoker.readers.video_pixels import Allocate, join, private_memory
 from stoker.readers.video_pool import DecoderPool
 from stoker.readers.video_spares import MOST_SPARES
 
@@ -80,6 +80,16 @@ class Video(Reader):
         return len(self._parts)
 
     def __getitem__(self, index: int) -> Any:
+        return self._read_into(index, private_memory)
+
+    _own_getitem = __getitem__
+
+    def _stoker_read_into(self) -> Callable[[int, Allocate], Any] | None:
+        """For stoker's loader, which saves a copy by providing the memory for the pixels."""
+        is_unchanged = self.transform is None and type(self).__getitem__ is Video._own_getitem
+        return self._read_into if is_unchanged else None
+
+    def _read_into(self, index: int, allocate: Allocate) -> Any:
         record = self._record(index)
         part, place = self._parts.locate_readable(record)
         frames = range(place * self._stride, (place + self._clip) * self._stride, self._stride)
@@ -87,7 +97,7 @@ class Video(Reader):
         if len(self.paths) > 1:
             self._open_ahead(decoders, record, part, getattr(index, "coming", None))
         try:
-            pixels = join(decoders.read(self.paths[part], self._indexes[part], frames))
+            pixels = join(decoders.read(self.paths[part], self._indexes[part], frames), allocate)
         except OSError as error:
             raise unreadable(self._name(record, part, frames), error) from error
         if self.transform is not None:

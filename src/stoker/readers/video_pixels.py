@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 
 from stoker.readers.extras import require
 from stoker.readers.faults import Damaged
+
+Allocate = Callable[[tuple[int, ...]], torch.Tensor]  # gives contiguous uint8 memory
 
 # FFmpeg converts these straight to planes, with the very values of its packed RGB.
 # It leaves the last columns unwritten, though, unless the width is a multiple of 16.
@@ -47,7 +50,7 @@ class Picture(NamedTuple):
             for channel, place in enumerate(order):
                 ctypes.memmove(address + channel * area, self.planes[place].buffer_ptr, area)
             return
-        memory = (ctypes.c_uint8 * (shape[0] * area)).from_address(address)
+        memory = memoryview((ctypes.c_uint8 * (shape[0] * area)).from_address(address))
         for channel, target in enumerate(np.frombuffer(memory, np.uint8).reshape(shape)):
             plane = self.planes[order[channel] if order else 0]
             rows = np.frombuffer(plane, np.uint8).reshape(height, -1)
@@ -96,11 +99,15 @@ def _turn_of(frame: Any) -> _Turn:
     return _Turn(False, a < 0, d < 0)
 
 
-def join(pictures: list[Picture]) -> torch.Tensor:
+def private_memory(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.uint8, device="cpu")
+
+
+def join(pictures: list[Picture], allocate: Allocate) -> torch.Tensor:
     """CHW for one picture, TCHW for more."""
     shape = pictures[0].recipe.shape
     whole = (len(pictures), *shape) if len(pictures) > 1 else shape
-    pixels = torch.empty(whole, dtype=torch.uint8, device="cpu")
+    pixels = allocate(whole)
     # Not through pixels.numpy(), after which the loader could no longer tell that nothing else
     # holds this memory, and would keep every frame until the batch is full.
     address = pixels.data_ptr()

@@ -23,7 +23,7 @@ class Spares:
 
     def open_ahead(self, path: str) -> None:
         with self._lock:
-            self._by_path[path] = self._by_path.pop(path, None) or _begin(path)
+            self._by_path[path] = self._by_path.pop(path) if path in self._by_path else _begin(path)
             if len(self._by_path) > MOST_SPARES:
                 self._by_path.pop(next(iter(self._by_path))).add_done_callback(_close)
 
