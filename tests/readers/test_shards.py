@@ -1,4 +1,5 @@
 import io
+import mmap
 import os
 import pickle
 import re
@@ -55,9 +56,19 @@ def test_lmdb_mistakes_are_explained(tmp_path):
         LmdbShards(tmp_path / "b")
 
 
+def zero_a_leaf(data):
+    start = data.index(b"r010001000") // mmap.PAGESIZE * mmap.PAGESIZE
+    return data[:start] + bytes(mmap.PAGESIZE) + data[start + mmap.PAGESIZE :]
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
-    [(lambda x: x[:12288], "truncated"), (lambda x: b"", "empty"), (lambda x: x[::-1], "corrupt")],
+    [
+        (lambda x: x[:12288], "truncated"),
+        (lambda x: b"", "empty"),
+        (lambda x: x[::-1], "corrupt"),
+        (zero_a_leaf, "corrupt"),
+    ],
 )
 def test_a_bad_database_is_an_error_and_no_crash(tmp_path, spoil, cause):
     file = write_lmdb(tmp_path / "a", range(2000)) / "data.mdb"

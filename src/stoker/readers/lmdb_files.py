@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from stoker.readers.extras import require
 from stoker.readers.faults import Damaged, cause
 from stoker.readers.index_cache import Arrays, cached, file_version
+from stoker.readers.lmdb_trial import check_keys_can_be_listed
 from stoker.readers.locations import find_files
 from stoker.readers.packed import PackedBytes
 
@@ -139,6 +140,7 @@ def read_keys(path: str) -> PackedBytes:
 
 def _list_keys(path: str) -> Arrays:
     shard = open_shard(path)
+    check_keys_can_be_listed(path)
     with _as_damage(), shard.environment.begin() as transaction:
         keys = PackedBytes.of(transaction.cursor().iternext_nodup())
         entries = shard.environment.stat()["entries"]
