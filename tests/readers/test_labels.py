@@ -45,6 +45,9 @@ PAIRS = [[3, 1], [4, 1], [5, 9], [2, 6]]
         ("walk\nrun\nsit down\né\n", NAMES),
         ("Title\nlabel\nwalk\nrun\nsit down\né\n", NAMES),
         ("frame,action\n0,walk\n1,run\n2,sit down\n3,é\n", NAMES),
+        ("action,seen\nwalk,yes\nrun,no\nsit down,no\né,no\n", NAMES),
+        ('label,note\n3,"two\nlines, 5"\n1,a\n4,"stray\n1,b\n', WHOLE),
+        ('"frame"\t"label"\n"0"\t"3"\n"1"\t"1"\n"2"\t"4"\n"3"\t"1"\n', WHOLE),
     ],
 )
 def test_video_labels_as_people_save_them(video, tmp_path, text, expected):
@@ -64,6 +67,11 @@ def test_video_labels_as_people_save_them(video, tmp_path, text, expected):
         ("a\nb\né\nd\n".encode("cp1252"), "line 3: this is not UTF-8"),
         ("frame,speed\n0,\n1,\n2,\n3,\n", "no labels"),
         ("\n", "is empty"),
+        ("frame,label\n", "has a header, but no labels"),
+        ("1\n#N/A\n3\n4\n", "line 2: '#N/A'"),
+        ("1\nNaN\n3\n4\n", "line 2: 'NaN' is among whole numbers"),
+        ("label\nn/a\n2\n3\n4\n", r"line 2 \('n/a'\), has 3 labels"),
+        (f"1\n{2**64}\n3\n4\n", "line 2: .* 64 bits"),
     ],
 )
 def test_unclear_video_labels_name_the_cause(video, tmp_path, text, message):
@@ -78,6 +86,7 @@ def test_labels_of_several_videos(video, tmp_path):
         assert labels_of([video, video], labels) == list(range(8))
     assert [y for _, y in Video([video, video], ["a", "b"], clip=3)] == ["a", "a", "b", "b"]
     assert [y.tolist() for _, y in Video(video, file, clip=3)] == [[4, 5, 6], [5, 6, 7]]
+    assert Video([video, video], [range(4), [0.5] * 4], clip=2)[0][1].is_floating_point()
     with pytest.raises(ValueError, match="7 labels, but the 2 videos have 8 frames"):
         Video([video, video], range(7))
 
@@ -93,6 +102,7 @@ def test_labels_of_several_videos(video, tmp_path):
         ("x/a.png 3\nx/b é.png 1\n", [3, 1]),
         ("x/a.png;0,5\nx/b é.png;1,25\n", [0.5, 1.25]),
         ("x/a.png\nx/b é.png\n", [0, 0]),
+        ("x/a.png,3\nx/b e\u0301.png,1\n", [3, 1]),
     ],
 )
 def test_image_lists_as_people_save_them(tmp_path, text, expected):
@@ -112,6 +122,8 @@ def test_image_lists_as_people_save_them(tmp_path, text, expected):
         ("a.png,1\na.png,2\nTotal,3\n", "line 3: 'Total' is no image"),
         ("a.png;1\na.png;1.200\n", "line 2: .* decimals or thousands"),
         ("path,label\n", "lists no images"),
+        ("image,score\n", "lists no images"),
+        ("image,score\na.png,\n", "'score' is empty"),
         ("gone.png,1\n", "Line 1 names 'gone.png'"),
     ],
 )

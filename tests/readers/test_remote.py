@@ -21,7 +21,7 @@ def served(tmp_path_factory, loopback_only):
     for number in range(8):
         write(folder / "few" / ("a b", "é")[number // 4] / f"{number} #+.PNG", flat(number))
     write(folder / "few/é/.DS_Store", b"junk")
-    write(folder / "few/list.csv", "path;label\né/5 #+.PNG;7\n".encode())
+    write(folder / "few/list.csv", "path;label\né/5 #+.PNG;7\n../many/a/0003.png;1\n".encode())
     write(folder / "photo.jpg", encode(picture()))
     for number, mode in enumerate(["w", "w", "w:gz"]):
         numbers = range(10 * number, 10 * number + 10)
@@ -84,6 +84,7 @@ def test_images_in_workers_after_the_parent(root, control):
         assert numbers(loader(images, 4, num_workers=2)) == list(range(8))
     listed = Images(f"{root}/few/list.csv")
     assert (number_of(listed[0][0]), listed[0][1]) == (5, 7)
+    assert number_of(listed[1][0]) == 3
 
 
 def test_the_reads_of_a_batch_overlap_and_its_crops_differ(root, control):

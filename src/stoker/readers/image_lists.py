@@ -6,9 +6,10 @@ import numbers
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,9 @@ _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff",
 _NAMED_LIKE_IMAGE = re.compile(
     r"\.(?:jpe?g|jpe|jfif|png|p[pgb]m|bmp|tiff?|webp|gif|avif|heic|jp2)(?:\?.*)?$", re.IGNORECASE
 )
+_NOTE = re.compile(r'[ \t"]*#(\s|$)')
+_SEPARATORS = re.compile(r'[\s,;|"]')
+_SPACED = re.compile(r"([^\t;|]+?\.[A-Za-z0-9]{3,4}) +([^,;|\s].*)")
 _TABLES = (".csv", ".tsv", ".txt", ".lst", ".list")
 
 
@@ -146,17 +150,18 @@ def _labelled(paths: Iterable[str], labels: Sequence[Any]) -> Listing:
 
 
 def _from_table(lines: list[tables.Line], table: str) -> Listing:
-    rows = _rows(lines, table)
+    rows = [row for row in _rows(lines, table) if row.cells]
     # Paths need no extension, but then nothing shows where titles end.
     first = next((at for at, row in enumerate(rows) if any(map(_is_path, row.cells))), None)
     if first is None:
-        first = int(any(map(tables.is_label_heading, rows[0].cells)))
-    if first == len(rows):
-        raise ValueError(f"{table} has a header, but lists no images.")
-    heading = tables.heading_among(rows[:first], rows[first:])
+        first = int(bool(rows) and any(map(tables.is_column_heading, rows[0].cells)))
+    heading = tables.heading_among(rows[:first], rows[first:]) if rows[first:] else []
     rows = [row for row in rows[first:] if row.cells != heading]
+    if not rows:
+        raise ValueError(f"{table} has a header, but lists no images.")
     columns = tables.columns_of(rows, table)
-    names = columns.pop(max(columns, key=lambda place: sum(map(_is_path, columns[place]))))
+    path_place = max(columns, key=lambda place: sum(map(_is_path, columns[place])))
+    names = columns.pop(path_place)
     for name, row in zip(names, rows, strict=True):
         if not name:
             raise ValueError(f"{table}, line {row.line}: the path is missing.")
@@ -169,7 +174,8 @@ def _from_table(lines: list[tables.Line], table: str) -> Listing:
                 "paths are taken from the list's own folder, or else from the working one."
             )
     for place, name in enumerate(heading):
-        if tables.is_label_heading(name) and place not in columns:
+        is_label = tables.is_label_heading(name) or (name and not columns and place != path_place)
+        if is_label and place not in columns:
             raise ValueError(f"{table}: the column {name!r} is empty. Fill it in, or remove it.")
     if 2 * sum(map(_is_path, names)) > len(names):
         for name, path, row in zip(names, paths, rows, strict=True):
@@ -191,21 +197,19 @@ def _is_path(cell: str) -> bool:
 
 
 def _rows(lines: list[tables.Line], table: str) -> list[tables.Row]:
-    def is_note(line: tables.Line) -> bool:
-        return re.match(r'[ \t"]*#(\s|$)', line.text) is not None
-
-    lines = [line for line in lines if not is_note(line)] or lines
-    with_paths = [line for line in lines if any(map(_is_path, re.split(r'[\s,;|"]', line.text)))]
-    spaced = re.compile(r"\s*([^\t;|]+?\.[A-Za-z0-9]{3,4}) +([^,;|\s].*?)\s*")
+    lines = [line for line in lines if not _NOTE.match(line.text)] or lines
+    with_paths = [line for line in lines if any(map(_is_path, _SEPARATORS.split(line.text)))]
     if with_paths and all(
-        (found := spaced.fullmatch(line.text)) and _is_path(found[1]) for line in with_paths
+        (pair := _spaced(line.text)) and _is_path(pair[0]) for line in with_paths
     ):
-        return [
-            tables.Row(number, list(found.groups()) if found else [text.strip()])
-            for number, text in lines
-            for found in [spaced.fullmatch(text)]
-        ]
+        return [tables.Row(number, _spaced(text) or [text.strip()]) for number, text in lines]
     return list(tables.split_rows(lines, tables.sniff_delimiter(with_paths or lines), table))
+
+
+def _spaced(text: str) -> list[str] | None:
+    """A path and its label with only spaces between them. Either may have spaces inside."""
+    found = _SPACED.fullmatch(text.strip())
+    return None if found is None else list(found.groups())
 
 
 def _label_column(columns: dict[int, list[str]], heading: list[str], table: str) -> list[str]:
@@ -227,10 +231,17 @@ def _resolve(name: str, table: str) -> str:
     if is_url(name):
         return absolute(name)
     if is_url(table):
-        name = name.replace("\\", "/").removeprefix("./")
-        escaped = name if table.startswith("s3") else quote(name)
-        return posixpath.join(posixpath.dirname(table.partition("?")[0]), escaped)
+        name = name.replace("\\", "/")
+        if not table.startswith("s3"):
+            return urljoin(table, quote(name))
+        bucket, _, key = table.removeprefix("s3://").partition("/")
+        return f"s3://{bucket}{posixpath.normpath(posixpath.join('/', key, '..', name))}"
     path = absolute(os.path.join(os.path.dirname(table), os.path.expanduser(name)))
-    if "\\" in name and not os.path.exists(path):  # written on Windows
+    if (name.isascii() and "\\" not in name) or os.path.exists(path):
+        return path
+    if "\\" in name:  # written on Windows
         return _resolve(name.replace("\\", "/"), table)
-    return path
+    # Files that have been on a Mac may spell their accents apart from the letters.
+    spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+    paths = (absolute(os.path.join(os.path.dirname(table), each)) for each in spellings)
+    return next(filter(os.path.exists, paths), path)

@@ -51,7 +51,8 @@ class Images(RemoteReader):
         self.class_to_idx = {name: target for target, name in enumerate(self.classes)}
         self._versions = listing.versions
         self._is_encoded = False
-        urls = {url.partition(":")[0]: url for url in self.paths if is_url(url)}
+        maybe_urls = self.paths if listing.paths.holds("://") else ()
+        urls = {url.partition(":")[0]: url for url in maybe_urls if is_url(url)}
         self._remote = Remote(urls.values()) if urls else None
 
     def __len__(self) -> int:

@@ -43,9 +43,10 @@ def cached(kind: str, location: str, version: str | None, build: Callable[[], Ar
         return build()
     path = os.path.join(cache_root(), "indexes", f"{digest(kind, location)}.npz")
     stamp = digest(_FORMAT, kind, location, version)
-    # The zip format's checksums turn any damage into an exception, of one type or another.
+    # Damage raises an exception of one type or another.
     with suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
-        arrays = dict(stored)
+        # numpy stops where an array's header says, which may be short of the zip's checksum.
+        arrays = {} if stored.zip.testzip() else dict(stored)
         if str(arrays.pop("stamp")) == digest(stamp, sorted(arrays)):
             return arrays
     arrays = build()

@@ -61,8 +61,8 @@ def reduction(shrinkage: float, stored: tuple[int, int]) -> int:
 def decode(data: bytes, header: Header, factor: int, rows: int) -> NDArray[np.uint8] | None:
     """HWC RGB pixels of at least the first `rows` stored rows. None leaves the file to Pillow."""
     (width, height), place, _ = header
-    # A spare block, since chroma is interpolated from the row below.
-    rows = (rows // _BLOCK_ROWS + 2) * _BLOCK_ROWS
+    # Spare rows, since chroma is interpolated from the row below.
+    rows = -(-(rows + 2 * factor) // _BLOCK_ROWS) * _BLOCK_ROWS
     if place is not None and rows < height and data.endswith(END):
         # libjpeg-turbo's bindings have no cropping, but it stops at the height that it is told.
         shorter = bytearray(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -39,6 +40,10 @@ class PackedPaths(Sequence[str]):
 
     def __len__(self) -> int:
         return len(self._packed)
+
+    def holds(self, text: str) -> bool:
+        """Whether it is anywhere in the paths laid end to end."""
+        return re.search(re.escape(os.fsencode(text)), self._packed.blob.data) is not None
 
     def __getitem__(self, index: Any) -> Any:
         place = range(len(self))[index]

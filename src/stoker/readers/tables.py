@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,11 @@ Number = int | float
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a\0]")
+_SEPARATOR_HINT = re.compile(r'"?sep=."?\s*')  # Excel's
 _QUOTED = re.compile(r'"[^"]*"')
-_INTEGER = re.compile(r"[+-]?[0-9]+")
-_DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
+_COMMENT = re.compile(r'[ \t"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's #N/A or #DIV/0!
+_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+_DECIMAL = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _LABEL_HEADING = re.compile(
@@ -27,7 +30,9 @@ _LABEL_HEADING = re.compile(
 _COLUMN_HEADING = re.compile(
     rf"{_LABEL_HEADING.pattern}|(?:frame|path|file|image)\w*", re.IGNORECASE
 )
+_PATH_HEADING = re.compile(r"(?:image|file)?[ _-]?(?:image|file|path|name)s?", re.IGNORECASE)
 _LINES_SNIFFED = 1000
+_MOST_LINES_IN_A_ROW = 32
 
 
 class Line(NamedTuple):
@@ -59,7 +64,7 @@ def split_lines(data: bytes, path: str) -> list[Line]:
     lines = [
         Line(number, line)
         for number, line in enumerate(_LINE_END.split(_INVISIBLE.sub("", text)), 1)
-        if line.strip(' \t\xa0,;|"`') and not re.fullmatch(r'"?sep=."?\s*', line)
+        if line.strip(' \t\xa0,;|"`') and not _SEPARATOR_HINT.fullmatch(line)
     ]
     if not lines:
         raise ValueError(f"{path} is empty.")
@@ -67,12 +72,12 @@ def split_lines(data: bytes, path: str) -> list[Line]:
 
 
 def is_comment(line: Line) -> bool:
-    return line.text.lstrip(' \t"').startswith("#")
+    return _COMMENT.match(line.text) is not None
 
 
 def sniff_delimiter(lines: Sequence[Line]) -> str | None:
     """The comma comes last, because it is also found inside numbers and names."""
-    sample = [_QUOTED.sub("", line.text.strip(" ")) for line in lines[-_LINES_SNIFFED:]]
+    sample = [_QUOTED.sub("quoted", line.text.strip(" ")) for line in lines[-_LINES_SNIFFED:]]
     for delimiter in "\t;|,":
         inside = (line.strip() if delimiter == "\t" else line for line in sample)
         if 2 * sum(delimiter in line for line in inside) > len(sample):
@@ -81,21 +86,33 @@ def sniff_delimiter(lines: Sequence[Line]) -> str | None:
 
 
 def split_rows(lines: Sequence[Line], delimiter: str | None, path: str) -> Iterator[Row]:
-    """Line by line, so that a stray quote cannot swallow the rows after it."""
-    for number, text in lines:
+    at = 0
+    while at < len(lines):
+        (number, text), used = lines[at], 1
         if delimiter is None:
             cells = [text.strip().strip('"')]
         elif '"' not in text:
             cells = text.split(delimiter)
         else:
             try:
-                cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+                cells, used = _quoted_row(lines[at : at + _MOST_LINES_IN_A_ROW], delimiter)
             except csv.Error as error:
                 raise ValueError(f"{path}, line {number}: {error}.") from None
+        at += used
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         yield Row(number, cells, delimiter)
+
+
+def _quoted_row(lines: Sequence[Line], delimiter: str) -> tuple[list[str], int]:
+    """The first row's cells and its number of lines. A stray quote swallows no later row."""
+    texts = (f"{line.text}\n" for line in lines)
+    rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return next(rows), rows.line_num
+    except csv.Error:
+        return next(csv.reader([lines[0].text], delimiter=delimiter, skipinitialspace=True)), 1
 
 
 def columns_of(rows: Sequence[Row], path: str) -> dict[int, list[str]]:
@@ -109,6 +126,8 @@ def columns_of(rows: Sequence[Row], path: str) -> dict[int, list[str]]:
                 "separator in it, or remove the line."
             )
     columns = {place: [row.cells[place] for row in rows] for place in range(width)}
+    if not width:
+        raise ValueError(f"{path}, line {rows[0].line}: there is nothing between the separators.")
     return {place: cells for place, cells in columns.items() if any(cells)}
 
 
@@ -122,6 +141,11 @@ def heading_among(above: Sequence[Row], body: Sequence[Row]) -> list[str]:
 
 def is_label_heading(cell: str) -> bool:
     return _LABEL_HEADING.fullmatch(cell) is not None
+
+
+def is_column_heading(cell: str) -> bool:
+    """A whole word, since a file with no extension may well be called image1."""
+    return is_label_heading(cell) or _PATH_HEADING.fullmatch(cell) is not None
 
 
 def number(cell: str) -> Number | None:
@@ -157,7 +181,15 @@ def values_of(cells: list[str], rows: Sequence[Row], path: str) -> list[Number] 
                 f"{path}, line {row.line}: {cell!r} is not a plain number, as most labels in its "
                 "column are. Correct it, or remove the line."
             )
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise ValueError(f"{path}, line {row.line}: {cell} does not fit in 64 bits.")
         values.append(value)
+    decimals = [at for at, value in enumerate(values) if isinstance(value, float)]
+    if 0 < len(decimals) < len(values) and not any(math.isfinite(values[at]) for at in decimals):
+        raise ValueError(
+            f"{path}, line {rows[decimals[0]].line}: {cells[decimals[0]]!r} is among whole "
+            "numbers. Fill in the label; or, if it is meant, write the others with a decimal point."
+        )
     # Where semicolons separate the columns, points commonly separate thousands.
     for mark in ",." if rows[0].delimiter == ";" else ",":
         marked = [(cell, row) for cell, row in zip(cells, rows, strict=True) if mark in cell]

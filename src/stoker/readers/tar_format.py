@@ -24,19 +24,43 @@ STREAM_ERRORS = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.Ba
 _KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__(?:$|/)")
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"(\xb5/\xfd": "zstd"}
+_LARGEST_FILE = 1 << 43
+_LARGEST_EXTENDED_HEADER = 16 << 20
+_LARGEST_SPARSE_FILE = 1 << 31  # its holes are filled in memory
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the end of the archive."""
+    """tarfile takes a damaged or missing header for the end of the archive, and trusts sizes."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        place = archive.offset
         try:
-            return super().fromtarfile(archive)
+            member = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
-            raise Damaged(f"{error} at byte {archive.offset:,}") from None
+            raise Damaged(f"{error} at byte {place:,}") from None
+        except (ValueError, IndexError, OverflowError, RecursionError):
+            raise Damaged(f"invalid extended header at byte {place:,}") from None
+        if not (place < archive.offset < _LARGEST_FILE and _is_possible(member)):
+            raise Damaged(f"impossible size at byte {place:,}")
+        return member
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It reads an extended header whole."""
+        is_extended = self.type in b"LKxXg"
+        if not 0 <= self.size <= (_LARGEST_EXTENDED_HEADER if is_extended else _LARGEST_FILE):
+            raise Damaged(f"impossible size at byte {self.offset:,}")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _is_possible(member: Any) -> bool:
+    if member.sparse is None:
+        return bool(member.size >= 0)
+    edges = [edge for start, size in member.sparse if size for edge in (start, start + size)]
+    edges = [0, *edges, member.size, _LARGEST_SPARSE_FILE]
+    return edges == sorted(edges)
 
 
 def compression_of(file: IO[bytes]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import warn
-from stoker.readers import tar_format
+from stoker.readers import braces, tar_format
 from stoker.readers.extras import require
 from stoker.readers.faults import Damaged, reading, users_code
 from stoker.readers.handles import Handles
@@ -173,11 +173,6 @@ def _expand(urls: Any) -> Iterator[str]:
     if os.path.exists(text) or not re.search(r"\{|::", text):
         yield absolute(text)
         return
-    braces = require("braceexpand", "tar")
     # Not the colons of an IPv6 address.
     for pattern in re.split(r"::(?![0-9a-fA-F:]*\])", os.path.expandvars(text)):
-        try:
-            names = list(braces.braceexpand(pattern, escape=False))
-        except braces.UnbalancedBracesError:
-            raise ValueError(f"The braces in {pattern!r} do not pair up.") from None
-        yield from map(absolute, names)
+        yield from map(absolute, braces.expand(pattern))

@@ -16,6 +16,7 @@ from stoker.readers.faults import unreadable
 from stoker.readers.locations import absolute, is_one
 
 _LABEL_FILES = (".txt", ".csv", ".tsv")
+_DOINGS = ("action", "activity")
 _FRAME_HEADING = re.compile(
     r"|#|id|idx|index|n|no\.?|nr\.?|unnamed: 0|frames?(?:[ _-]?(?:id|idx|index|no\.?|num|number))?",
     re.IGNORECASE,
@@ -47,12 +48,14 @@ def labels_by_video(
             raise TypeError(f"labels must be a sequence or a file, not {type(given).__name__}.")
         given = given if isinstance(given, Sized) else list(given)
         if len(given) == len(paths) and _are_per_video(given, counts):
-            return [
-                _of_one_video(each, paths[part], counts[part], part in faults)
-                for part, each in enumerate(given)
-            ]
+            return _of_one_type(
+                [
+                    _of_one_video(each, paths[part], counts[part], part in faults)
+                    for part, each in enumerate(given)
+                ]
+            )
     total = sum(counts)
-    labels, source = _load(given, (total, len(paths)))
+    labels, source = _load(given, (total, len(paths)) if len(paths) > 1 else (total,))
     if len(labels) == len(paths) > 1 and (faults or len(labels) != total):
         return [Labels(row, is_single=True) for row in np.split(labels, len(paths))]
     if len(paths) == 1:
@@ -82,6 +85,15 @@ def _are_per_video(given: Any, counts: Sequence[int]) -> bool:
     return len(set(lengths)) > 1 or any(map(int.__eq__, lengths, counts))
 
 
+def _of_one_type(videos: list[Labels]) -> list[Labels]:
+    """One video's numbers may all happen to be whole, and batches mix videos."""
+    types = {labels.rows.dtype for labels in videos}
+    if any(each.kind not in "biuf" for each in types):
+        return videos
+    common = np.result_type(*types)
+    return [Labels(labels.rows.astype(common, copy=False)) for labels in videos]
+
+
 def _of_one_video(given: Any, path: str, frames: int, is_faulty: bool) -> Labels:
     return _matched(*_load(given, (frames,)), path, frames, is_faulty)
 
@@ -98,8 +110,7 @@ def _matched(labels: NDArray[Any], source: str, path: str, frames: int, is_fault
 
 def _load(given: Any, expected: tuple[int, ...]) -> tuple[NDArray[Any], str]:
     if is_one(given):
-        path = absolute(given)
-        return _read_file(path, expected), path
+        return _read_file(absolute(given), expected)
     if isinstance(given, torch.Tensor):
         return given.detach().cpu().numpy(), "`labels`"
     try:
@@ -111,12 +122,13 @@ def _load(given: Any, expected: tuple[int, ...]) -> tuple[NDArray[Any], str]:
     return np.fromiter(given, object), "`labels`"
 
 
-def _read_file(path: str, expected: tuple[int, ...]) -> NDArray[Any]:
+def _read_file(path: str, expected: tuple[int, ...]) -> tuple[NDArray[Any], str]:
+    """The labels, and how to name the file if their number is wrong."""
     lines = [line for line in tables.read_lines(path) if not tables.is_comment(line)]
     if not lines:
         raise ValueError(f"{path} holds only comments.")
-    rows = list(tables.split_rows(*_with_delimiter(lines, path), path))
-    heading, rows = _without_heading(rows, expected)
+    rows = [row for row in tables.split_rows(*_with_delimiter(lines, path), path) if row.cells]
+    heading, rows = _without_heading(rows, expected) if rows else ([], [])
     if not rows:
         raise ValueError(f"{path} has a header, but no labels.")
     columns = tables.columns_of(rows, path)
@@ -125,12 +137,14 @@ def _read_file(path: str, expected: tuple[int, ...]) -> NDArray[Any]:
         raise ValueError(f"{path} has frame numbers, but no labels beside them.")
     order: Any = slice(None)
     if len(columns) > 1:
+        first = min(columns)
         for place, cells in list(columns.items()):
             headed = bool(heading) and _FRAME_HEADING.fullmatch(headings.get(place, "?"))
-            counts = place == min(columns) and not heading and tables.is_row_counter(cells)
+            counts = place == first and not heading and tables.is_row_counter(cells)
             if len(columns) > 1 and (counts or (headed and tables.is_numeric(cells))):
                 order = _frame_order(columns.pop(place), rows, path)
     named = [place for place in columns if tables.is_label_heading(headings.get(place, ""))]
+    named = named or [place for place in columns if headings.get(place, "").lower() in _DOINGS]
     chosen = named if len(named) == 1 and headings[named[0]].lower() != "y" else list(columns)
     if len(chosen) > 1 and not all(tables.is_numeric(columns[place]) for place in chosen):
         raise ValueError(
@@ -139,7 +153,10 @@ def _read_file(path: str, expected: tuple[int, ...]) -> NDArray[Any]:
         )
     values = [np.array(tables.values_of(columns[place], rows, path)) for place in chosen]
     labels: NDArray[Any] = (values[0] if len(values) == 1 else np.stack(values, axis=1))[order]
-    return labels
+    above = [line for line in lines if line.number < rows[0].line]
+    if above:
+        return labels, f"{path}, below its header on line {above[-1].number} ({above[-1].text!r}),"
+    return labels, path
 
 
 def _with_delimiter(lines: list[tables.Line], path: str) -> tuple[list[tables.Line], str | None]:
@@ -200,13 +217,7 @@ def _without_heading(
 
 
 def _is_heading(cell: str) -> bool:
-    return tables.is_label_heading(cell) or cell.lower() in (
-        "frame",
-        "action",
-        "activity",
-        "name",
-        "value",
-    )
+    return tables.is_label_heading(cell) or cell.lower() in ("frame", "name", "value", *_DOINGS)
 
 
 def _frame_order(cells: list[str], rows: list[tables.Row], path: str) -> NDArray[Any]:
