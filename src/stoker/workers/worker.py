@@ -35,7 +35,10 @@ class Worker(Protocol):
     started: float
     channel: Channel
     cells: memoryview  # to be read only: they may be a copy
-    lag: float  # seconds by which the cells may be behind
+
+    @property
+    def lag(self) -> float:
+        """Seconds by which the cells may be behind."""
 
     @property
     def pid(self) -> int:

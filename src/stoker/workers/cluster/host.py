@@ -31,6 +31,7 @@ from stoker.workers.probes import Coroner, DeadlockProof
 from stoker.workers.process import WorkerProcess
 from stoker.workers.worker import Death
 
+_SLABS = 2  # one is filled while the other is sent; they pass from worker to worker
 _WEIGHING_INTERVAL = 5.0  # seconds; reading a process's private memory takes milliseconds
 
 
@@ -44,6 +45,7 @@ class Host:
         self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._opened = self._published = self._fetched = self._received = 0
         self._stay: _Stay | None = None
+        self._slabs: dict[SlabId, Slab] = {}
         self._bell = Bell()
         threading.Thread(target=self._work, name="stoker-host", daemon=True).start()
 
@@ -88,7 +90,7 @@ class Host:
             self._opened += 1
             for letter in mail:
                 if isinstance(letter, letters.Begin) and job is not None:
-                    self._stay = _Stay(letter, job, self._node, self._publish)
+                    self._stay = _Stay(letter, job, self._node, self._slabs, self._publish)
                 elif self._stay is not None:
                     self._stay.obey(letter)
         if self._stay is not None:
@@ -103,18 +105,19 @@ class _Stay:
         begin: letters.Begin,
         job: Bytes,
         node: tuple[str, str],
+        slabs: dict[SlabId, Slab],
         publish: Callable[[object], int],
     ) -> None:
         self._publish, self._surroundings = publish, begin.surroundings
         self._coroner = Coroner()
-        self._slabs: dict[SlabId, Slab] = {}
+        self._slabs = slabs
         self._lent: deque[tuple[int, SlabUse]] = deque()  # with the number of that news
         self._children: list[Any] = []
         self._unanswered = 0
-        self._progress: letters.Progress | None = None
+        self._progress = letters.Progress(b"")
         self._activity: Activity | None = None
         self._proof: DeadlockProof | None = None
-        self._next_look = self._next_weighing = 0.0
+        self._next_look = self._next_report = self._next_weighing = 0.0
         self._stopping = False
         self._parcel = guest.ShippedParcel(job, begin.surroundings, node[1])
         method = "fork" if sys.platform == "linux" else "spawn"
@@ -126,6 +129,11 @@ class _Stay:
         finally:
             gc.enable()
         publish(letters.Begun(self._worker.pid, *node))
+        while len(slabs) < _SLABS:
+            slab = Slab.create()
+            slabs[slab.name] = slab
+        for slab in slabs.values():
+            self._worker.channel.post(Grant(slab.name, slab.reserved), slab.file)
 
     def obey(self, letter: object) -> None:
         worker = self._worker
@@ -187,27 +195,31 @@ class _Stay:
             slab = self._slabs[sealed.slab.slab]
             slab.reserved = sealed.slab.reserved
             pieces = [(s.offset, Lease(slab.mapping(), *s).array()) for s in merged(sealed.spans)]
-        self._look()
         if time.monotonic() >= self._next_weighing:
             self._next_weighing = time.monotonic() + _WEIGHING_INTERVAL
             self._publish(letters.Weight(memory.private_bytes(self._worker.pid)))
+        self._report(letters.Progress(self._cells(), moving=True))
         number = self._publish(letters.Delivery(sealed.message, pieces, time.monotonic()))
         if sealed.slab is not None:
             self._lent.append((number, sealed.slab))
 
     def _look(self) -> None:
-        self._next_look = time.monotonic() + letters.PROGRESS_INTERVAL
-        worker, activity = self._worker, self._worker.activity()
-        deadlocked = suspended = False
-        if activity != self._activity or self._unanswered <= 0:
+        worker, activity, now = self._worker, self._worker.activity(), time.monotonic()
+        self._next_look = now + letters.LOOK_INTERVAL
+        progress = letters.Progress(self._cells(), moving=activity != self._activity)
+        if progress.moving or self._unanswered <= 0:
             self._activity, self._proof = activity, None
         elif activity.phase is not Phase.LAUNCHING:
             self._proof = self._proof or worker.deadlock_proof()
             deadlocked, suspended = self._proof.holds(), worker.is_suspended()
-        progress = letters.Progress(self._cells(), deadlocked, suspended)
-        if progress != self._progress:
-            self._progress = progress
-            self._publish(progress)
+            progress = progress._replace(deadlocked=deadlocked, suspended=suspended)
+        is_known = progress.moving and self._progress.moving and now < self._next_report
+        if progress != self._progress and not is_known:
+            self._report(progress)
+
+    def _report(self, progress: letters.Progress) -> None:
+        self._progress, self._next_report = progress, time.monotonic() + letters.MOVING_INTERVAL
+        self._publish(progress)
 
     def _cells(self) -> bytes:
         return bytes(self._worker.cells[: FIRST_LANE + 2 * self._worker.cells[LANES]])
@@ -215,11 +227,11 @@ class _Stay:
     def _end(self) -> None:
         worker = self._worker
         death = worker.examine(self._coroner)
-        self._publish(letters.Progress(self._cells(), False, False))
+        self._report(letters.Progress(self._cells()))
         worker.dispose()
         lifeline.kill(self._children)
-        for slab in self._slabs.values():
-            slab.file.close()
+        while len(self._slabs) > _SLABS:
+            self._slabs.popitem()[1].file.close()
         told = death._replace(dump=self._surroundings.translate(death.dump))
         self._publish(letters.Ended(told, worker.process.exitcode, _sources(death.dump)))
 

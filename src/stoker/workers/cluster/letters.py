@@ -10,7 +10,8 @@ from stoker.workers.arguments import Identity
 from stoker.workers.cluster.surroundings import Surroundings
 from stoker.workers.worker import Death
 
-PROGRESS_INTERVAL = 0.1  # seconds between a host's looks at its worker
+LOOK_INTERVAL = 0.1  # seconds between a host's looks at its worker
+MOVING_INTERVAL = 1.0  # between reports of a worker that gets on: each costs milliseconds
 
 # To the host.
 
@@ -59,8 +60,9 @@ class Begun(NamedTuple):
 
 class Progress(NamedTuple):
     cells: bytes  # without the lanes that are not in use
-    deadlocked: bool
-    suspended: bool
+    moving: bool = False  # when that ends, the next look reports it
+    deadlocked: bool = False
+    suspended: bool = False
 
 
 class Delivery(NamedTuple):

@@ -67,7 +67,7 @@ class Relay:
     def __init__(self, actor: Actor, channel: Channel, begin: letters.Begin, job: Any) -> None:
         self.cells = progress.private_cells()
         self.begun: letters.Begun | None = None
-        self.progress = letters.Progress(b"", False, False)
+        self.progress = letters.Progress(b"")
         self.private_bytes: int | None = None
         self.stacks: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.death: Death | None = None

@@ -48,7 +48,6 @@ class RemoteWorker:
     """It is also its own deadlock proof, as its host has done the looking."""
 
     method = "ray"
-    lag = 2 * letters.PROGRESS_INTERVAL
     in_native_code = False  # matters only for workers forked from the training process
 
     def __init__(
@@ -67,6 +66,11 @@ class RemoteWorker:
     @property
     def pid(self) -> int:
         return self.process.pid or 0
+
+    @property
+    def lag(self) -> float:
+        moving = self._relay.progress.moving
+        return 2 * (letters.MOVING_INTERVAL if moving else letters.LOOK_INTERVAL)
 
     @property
     def label(self) -> str:

@@ -97,10 +97,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         # torch's own reduction would copy a whole storage for each of its views.
-        if type(value) is torch.TypedStorage:
+        if type(value) is torch.TypedStorage and torch_private.untyped(value).device.type == "cpu":
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
-        if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.size():
-            return packing.reduce_storage(value)
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            return packing.reduce_storage(value) if value.size() else (torch.UntypedStorage, (0,))
         if (module := _module_of(value)) is None:
             return NotImplemented
         reduced = super().reducer_override(value)
