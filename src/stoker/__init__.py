@@ -6,15 +6,25 @@ from typing import TYPE_CHECKING
 # Names load on first use, so that the `stoker` command leaves importing torch to the script.
 _HOMES = {
     "DataLoader": "loader",
+    "DistributedSampler": "distributed_sampler",
     "PerWorker": "per_worker",
     "SharedList": "shared_list",
     "StokerWarning": "errors",
     "install": "installation",
     "rng": "sample_rng",
 }
-__all__ = ["DataLoader", "PerWorker", "SharedList", "StokerWarning", "install", "rng"]
+__all__ = [
+    "DataLoader",
+    "DistributedSampler",
+    "PerWorker",
+    "SharedList",
+    "StokerWarning",
+    "install",
+    "rng",
+]
 
 if TYPE_CHECKING:
+    from stoker.distributed_sampler import DistributedSampler
     from stoker.errors import StokerWarning
     from stoker.installation import install
     from stoker.loader import DataLoader

@@ -67,8 +67,8 @@ class Failure:
         """A RuntimeError for something that raised nothing, such as a crash."""
         return cls(_lineage(RuntimeError), report.partition("\n")[0], report)
 
-    def prefixed(self, sentence: str) -> Failure:
-        return replace(self, report=f"{sentence}\n{self.report}")
+    def prefixed(self, opening: str) -> Failure:
+        return replace(self, report=opening + self.report)
 
     def rebuild(self) -> BaseException:
         """An exception of the original type that shows the whole report."""

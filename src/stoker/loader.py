@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker import observation, options, torch_private
+from stoker import observation, options, ranks, torch_private
 from stoker.audit import bytecode
 from stoker.fetching.job import ErrorPolicy, Executor, Job, Threads
 from stoker.iteration import staging
 from stoker.iteration.iterator import Iterator
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
+from stoker.resume.keeper import Subject
+from stoker.resume.sampling import Sampling
 from stoker.stats import Stats
 from stoker.system import cores
 from stoker.workers.supervisor import Limits
@@ -170,19 +172,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._record.iterators.add(iterator)
         return iterator
 
-    def _settings(self) -> Settings:
-        extra = self._options
-        batched, is_stream = (
-            self.batch_sampler is not None,
-            isinstance(self.dataset, IterableDataset),
-        )
+    def _subject(self) -> Subject:
+        extra, observer = self._options, self._record.meter.observer
+        batched = self.batch_sampler is not None
+        is_stream = isinstance(self.dataset, IterableDataset)
         auto_workers = isinstance(self.num_workers, options.AutoWorkers)
-        by_sample = extra.schedule == "sample" or (
-            auto_workers and not (extra.schedule or is_stream)
-        )
-        observer = self._record.meter.observer
+        by_default = auto_workers and not (extra.schedule or is_stream)
         threads = 1 if is_stream else extra.threads
-        pin = staging.will_pin(self.pin_memory, self.pin_memory_device)
         job = Job(
             dataset=self.dataset,
             collate_fn=self.collate_fn,
@@ -191,20 +187,32 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             drop_last=self.drop_last,
             on_error=extra.on_error,
             max_errors=extra.max_errors,
-            by_sample=by_sample,
+            by_sample=extra.schedule == "sample" or by_default,
             threads=threads,
             cores=cores.available() / max(1, self.num_workers) if threads == "auto" else 1,
+            has_peers=ranks.current().total > 1,
             executor=extra.executor,
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
         )
+        sampler = self.batch_sampler if batched else self.sampler
+        sampling = Sampling(sampler, self.generator, batched=batched, is_stream=is_stream)
+        persistent = self.persistent_workers and self.num_workers > 0
+        transforms = extra.batch_transform is not None
+        return Subject(job, sampling, int(self.num_workers), auto_workers, persistent, transforms)
+
+    def _settings(self) -> Settings:
+        extra = self._options
+        job, sampling, workers, auto_workers, persistent, _ = self._subject()
+        pin = staging.will_pin(self.pin_memory, self.pin_memory_device)
         return Settings(
             job=job,
-            sampler=self.batch_sampler if batched else self.sampler,
+            sampling=sampling,
+            sampler=sampling.sampler,
             generator=self.generator,
-            workers=int(self.num_workers),
-            auto_workers=auto_workers and by_sample and extra.executor == "local",
+            workers=workers,
+            auto_workers=auto_workers and job.by_sample and extra.executor == "local",
             prefetch=self.prefetch_factor or 0,
-            persistent=self.persistent_workers and self.num_workers > 0,
+            persistent=persistent,
             in_order=self.in_order,
             context=self.multiprocessing_context,
             stage=staging.stage_for(extra.device, pin=pin),
@@ -213,6 +221,33 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             progress=extra.progress,
             limits=Limits(self.timeout, extra.stall_warning, extra.max_restarts),
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered. It loads with torch.load(weights_only=True).
+
+        It is empty for a DataPipe, and for a subclass that only wraps another loader.
+        """
+        return self._record.keeper.save(self._subject()) if self._keeps_a_place() else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iter() go on from there, and set the generators that the loader draws from.
+
+        Raises ValueError, and changes nothing, if the state is damaged or does not fit.
+        """
+        if not self._keeps_a_place() and state == {}:
+            return
+        subject, keeper = self._subject(), self._record.keeper
+        resumption = keeper.prepare(subject, state)
+        keeper.load(subject, resumption, state)
+        if subject.persistent:
+            self.close()
+        saved = resumption.state.shape
+        if subject.auto_workers and saved.workers and not subject.job.by_sample:
+            self.num_workers = options.AutoWorkers(saved.workers)
+
+    def _keeps_a_place(self) -> bool:
+        made = "dataset" in vars(self) and "batch_sampler" in vars(self)
+        return made and not options.is_data_pipe(self.dataset)
 
     def stats(self) -> Stats:
         """A snapshot of what this loader has done."""

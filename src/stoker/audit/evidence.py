@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import os
 import pickle
 import random
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,15 +15,14 @@ import torch
 
 from stoker import torch_private
 from stoker.audit import bytecode, graph
-from stoker.audit.provisions import own_generators
+from stoker.audit.digests import field_digests
+from stoker.audit.generators import OwnGenerators, own_generators, put_back
 from stoker.audit.rules import cursors
 from stoker.audit.scene import Scene
 from stoker.fetching import random_state
 from stoker.scheduling.repeats import Digest
-from stoker.transport.packing import is_plain
 
 _MOST_DIGESTS = 256
-_VALUES_HASHED = 1024
 _DRAWS_SEARCHED = 20_000
 
 
@@ -46,10 +43,11 @@ class Witness:
 
     def __init__(self, scene: Scene, inherited: Mapping[str, bytes]) -> None:
         job = self._job = scene.job
-        _put_back(scene.nodes, inherited)
+        put_back(scene.nodes, {path: pickle.loads(data) for path, data in inherited.items()})
         nodes = Scene(job, loads_here=True).nodes if inherited else scene.nodes
         # Seeded for each sample, generators have nothing to show, and nothing to hand on.
-        self.generators = {} if job.by_sample else own_generators(nodes)
+        self._own = OwnGenerators(() if job.by_sample else nodes)
+        self.generators = self._own.now()
         self._undrawn = {
             name: random_state.clone(generator)
             for name, generator in self.generators.items()
@@ -66,7 +64,6 @@ class Witness:
         self._init_splits = stores or "dataset" in init.names
         cores = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         self._cursor: str | None = None
-        self._holders = _holders(nodes, self.generators)
         self._pending: Evidence | None = Evidence(cores=cores)
         with graph.best_effort():
             self._pending.has_cursor = cursors.steps_through_something(scene)
@@ -77,13 +74,12 @@ class Witness:
             wanted, self._pending = samples[: self._digests_wanted], self._pending or Evidence()
             self._digests_wanted -= len(wanted)
             with graph.best_effort():
-                self._pending.digests = [tuple(_field_digests(sample)) for sample in wanted]
+                self._pending.digests = [tuple(field_digests(sample)) for sample in wanted]
 
     def after_batch(self, *, ended: bool) -> Evidence | None:
         evidence, self._pending = self._pending, None
-        for name, (holder, attribute) in self._holders.items():  # the dataset may make a new one
-            if random_state.is_generator(current := getattr(holder, attribute, None)):
-                self.generators[name] = current
+        if self.generators:
+            self._own.now()
         if evidence is None and not (ended or self._undrawn):
             return None
         evidence = evidence or Evidence()
@@ -110,30 +106,11 @@ class Witness:
                 evidence.late_generators[name] = pickle.dumps(generator)
 
 
-def _holders(nodes: list[graph.Node], generators: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    wanted = set(map(id, generators.values()))
-    return {
-        node.path: (node.parent.value, node.step[1:])
-        for node in nodes
-        if id(node.value) in wanted and node.held and node.parent and isinstance(node.step, str)
-    }
-
-
 def _is_meant_to_agree(scene: Scene, generator: Any) -> bool:
     """It is seeded while loading, or shuffles a stream that workers then divide."""
     reseeded = any(r.trace.verbs_on(generator) & {"seed", "manual_seed"} for r in scene.readers)
     shuffles = scene.code_names("shuffle", "permutation", "randperm", "sample")
     return reseeded or (scene.job.is_stream and shuffles and scene.code_names("num_workers"))
-
-
-def _put_back(nodes: Sequence[graph.Node], generators: Mapping[str, bytes]) -> None:
-    """Give a replacement the generators that its predecessor made while loading."""
-    owners = {node.path: node.value for node in nodes} if generators else {}
-    for path, data in generators.items():
-        owner, _, name = path.rpartition(".")
-        if owner in owners and name.isidentifier():
-            with contextlib.suppress(AttributeError):
-                setattr(owners[owner], name, pickle.loads(data))
 
 
 def _state_mark(generator: Any) -> int:
@@ -156,34 +133,3 @@ def _raw_draws(generator: Any, count: int) -> np.ndarray[Any, Any]:
     if isinstance(generator, np.random.RandomState):
         return np.frombuffer(generator.bytes(4 * count), np.uint32)
     return np.asarray(getattr(generator, "bit_generator", generator).random_raw(count))
-
-
-def _field_digests(sample: Any) -> Iterator[int]:
-    is_record = isinstance(sample, Mapping | list | tuple)
-    fields = sample.values() if isinstance(sample, Mapping) else sample if is_record else [sample]
-    return map(digest, itertools.islice(fields, 32))
-
-
-def digest(value: Any, running: int = 0, depth: int = 4) -> int:
-    """Equal for equal samples in any process. Large arrays are sampled."""
-    if is_plain(value):
-        flat = value.reshape(-1)
-        value = flat[:: max(1, len(flat) // _VALUES_HASHED)].clone().view(torch.uint8).numpy()
-        return zlib.crc32(value, running)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        step = max(1, value.size // _VALUES_HASHED)
-        return zlib.crc32(value.flat[::step].tobytes(), running)
-    if isinstance(value, str | bytes):
-        text = value if len(value) <= 1 << 16 else value[:: len(value) >> 15]
-        return zlib.crc32(text if isinstance(text, bytes) else ascii(text).encode(), running)
-    if graph.is_atom(value):
-        return zlib.crc32(repr(value).encode(), running)
-    if hasattr(value, "getdata") and hasattr(value, "resize"):  # a Pillow image
-        return zlib.crc32(value.resize((16, 16), 0).tobytes(), running)
-    if isinstance(value, Mapping):
-        value = value.values()
-    elif not isinstance(value, list | tuple):
-        value = graph.attributes(value).values()
-    for part in itertools.islice(value, 32 if depth else 0):
-        running = digest(part, running, depth - 1)
-    return running

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.audit import bytecode, graph
+from stoker.audit.generators import own_generators
 from stoker.audit.scene import Scene, roots
 from stoker.fetching import random_state
 from stoker.fetching.copies import Copies
@@ -17,14 +18,6 @@ from stoker.fetching.seeding import Seeder
 
 # Code that names one of these may depend on a seed without moving a generator, or draw rarely.
 _RANDOMNESS = ("rand", "seed", "rng", "state", "choice", "shuffle", "normal", "uniform", "noise")
-
-
-def own_generators(nodes: list[graph.Node]) -> dict[str, Any]:
-    return {
-        node.path: node.value
-        for node in nodes
-        if random_state.is_generator(node.value) and not random_state.is_global(node.value)
-    }
 
 
 def named_globals(job: Job) -> list[tuple[str, str, Any]]:

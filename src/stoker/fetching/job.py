@@ -30,6 +30,7 @@ class Job:
     by_sample: bool = False  # schedule="sample"
     threads: Threads = 1
     cores: float = 1.0  # what one fetcher may count on
+    has_peers: bool = False  # other ranks, which must get as many batches
     executor: Executor = "local"
     worker_hook: WorkerHook | None = None
 
@@ -61,6 +62,7 @@ class Order(NamedTuple):
     one_by_one: bool = False  # look for the sample that kills a worker
     part: range | None = None  # load these positions, and leave the collating to another
     gathered: Sequence[Packed] = ()  # parts to collate
+    number: int = 0  # of the batch in the sampler's pass
 
     def key_at(self, position: int) -> Any:
         if position < len(self.keys):
@@ -76,3 +78,10 @@ class Dropped(NamedTuple):
 
 class EndOfStream(Exception):
     """An iterable dataset has no further batch."""
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except Exception:
+        return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _random
 import copy
 import ctypes
-import pickle
 import random
 import sys
 from typing import Any
@@ -58,8 +57,8 @@ def get_state(generator: Any) -> Any:
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
     if generator is np.random or isinstance(generator, np.random.RandomState):
-        return pickle.dumps(generator.get_state(legacy=False))
-    return pickle.dumps(getattr(generator, "bit_generator", generator).state)
+        return _freeze(generator.get_state(legacy=False))
+    return _freeze(getattr(generator, "bit_generator", generator).state)
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -68,14 +67,29 @@ def set_state(generator: Any, state: Any) -> None:
     elif generator is random or isinstance(generator, random.Random):
         generator.setstate(state)
     elif generator is np.random or isinstance(generator, np.random.RandomState):
-        generator.set_state(pickle.loads(state))
+        generator.set_state(_thaw(state))
         _words_without_normal.clear()
     else:
-        getattr(generator, "bit_generator", generator).state = pickle.loads(state)
+        getattr(generator, "bit_generator", generator).state = _thaw(state)
+
+
+def _freeze(state: Any) -> Any:
+    """numpy's states hold arrays, which do not compare."""
+    if isinstance(state, dict):
+        return {name: _freeze(part) for name, part in state.items()}
+    return (state.dtype.str, state.tobytes()) if isinstance(state, np.ndarray) else state
+
+
+def _thaw(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _thaw(part) for name, part in state.items()}
+    return np.frombuffer(state[1], state[0]).copy() if isinstance(state, tuple) else state
 
 
 def clone(generator: Any) -> Any:
     """A plain generator in the same state, whatever a subclass would make of being copied."""
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device).set_state(generator.get_state())
     if not isinstance(generator, random.Random):
         return copy.deepcopy(generator)
     twin = random.Random()

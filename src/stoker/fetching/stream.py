@@ -2,33 +2,127 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from stoker.errors import add_note
 from stoker.failure import Failure
+from stoker.fetching import protocol
 from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher, blame_sample
 from stoker.fetching.job import Dropped, EndOfStream, Order
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
 from stoker.scheduling import seeds
+from stoker.transport import packing
+
+
+class Anchor(NamedTuple):
+    """What a stream's state_dict() gave."""
+
+    snapshot: packing.Packed
+    drawn: int | None  # None: in an earlier epoch
+    ended: bool  # the stream had ended by then
+    runs_out: bool = False  # that earlier epoch went on to the stream's end
+
+
+class StreamPlace(NamedTuple):
+    drawn: int = 0
+    anchor: Anchor | None = None  # the latest
+    draws: dict[str, Any] = {}  # the generators' states then, or at the epoch's start  # noqa: RUF012
+    batches: int = 0
 
 
 class StreamFetcher(Fetcher):
     drawn = 0  # samples taken from the stream in this epoch, with those that were dropped
+    may_be_spent = is_stateful = False
 
     def start_epoch(self) -> None:
-        self.drawn = 0
-        self._ended = True
+        self.drawn = self._batches = 0
+        self._ended, self._spares = True, list[Any]()
         self._cells[PHASE] = Phase.OPENING_STREAM
-        self._stream = iter(self._job.dataset)
-        self._ended = False
+        self._open(iter(self._job.dataset))
+
+    def _open(self, stream: Any) -> None:
+        self._stream, self._ended = stream, False
+        self.is_stateful = protocol.is_stateful(self._job.dataset) or protocol.is_stateful(stream)
+        self._snapshots = protocol.Snapshots(packing.pack)
+
+    def resume(self, place: StreamPlace, set_draws: Callable[[dict[str, Any]], object]) -> None:
+        """In place of start_epoch."""
+        dataset, anchor = self._job.dataset, place.anchor
+        self.drawn, self._ended, self.may_be_spent = 0, True, True
+        self._cells[PHASE], self._spares = Phase.OPENING_STREAM, []
+        if anchor is not None and anchor.drawn is not None:
+            set_draws(place.draws)
+            self._open(protocol.reopen(dataset, packing.unpack(anchor.snapshot)))
+            self.drawn, self._ended = anchor.drawn, anchor.ended
+            set_draws(place.draws)
+        else:
+            if anchor is not None and anchor.runs_out:
+                self._open(protocol.reopen(dataset, packing.unpack(anchor.snapshot)))
+                self.may_be_spent = False
+                self._skip_to(math.inf)
+            elif anchor is not None:
+                protocol.load(dataset, packing.unpack(anchor.snapshot).own)
+            set_draws(place.draws)
+            self.start_epoch()
+        self._skip_to(place.drawn)
+        self._batches = place.batches
+
+    def _skip_to(self, drawn: float) -> None:
+        """Samples that raise were dealt with before the checkpoint."""
+        self._cells[PHASE] = Phase.SAMPLE
+        while self.drawn < drawn and not self._ended:
+            self._cells[POSITION] = self.drawn
+            if self._cells[STOP]:
+                raise Stopped
+            try:
+                next(self._stream)
+            except StopIteration:
+                self._meet_end()
+                continue
+            except SAMPLE_ERRORS:
+                if inspect.isgenerator(self._stream) or drawn == math.inf:
+                    raise
+            self.drawn += 1
+
+    def _meet_end(self) -> None:
+        """A state from the end of a pass leaves some streams at that end for one more."""
+        self._ended = True
+        if self.may_be_spent and self.is_stateful and not self.drawn:
+            self.may_be_spent = False
+            self._open(iter(self._job.dataset))
+
+    def anchor(self) -> Anchor | str | None:
+        """After a batch. A string says why its state_dict() gives none."""
+        if not self.is_stateful:
+            return None
+        snapshot = self._snapshots.take(self._job.dataset, self._stream)
+        if snapshot is None:
+            return self._snapshots.problem or None
+        return Anchor(snapshot, self.drawn, self._ended)
 
     def _fetch(self, order: Order) -> Any:
         size = len(order.keys)
+        self._batches += 1
         self._draw(size)
         if not self.samples or (self._job.drop_last and len(self.keys) + self._skipped < size):
-            raise EndOfStream
+            self._make_up_for_errors(size)
         return self._collate(order)
+
+    def _make_up_for_errors(self, size: int) -> None:
+        """A rank that ends a batch early leaves the others waiting for it for ever."""
+        due = self.drawn // size if self._job.drop_last else -(-self.drawn // size)
+        if self._batches > due or not self._spares:
+            raise EndOfStream
+        wanted = size if self._job.on_error == "replace" else 1
+        spares = itertools.islice(itertools.cycle(self._spares), wanted)
+        self.samples, self._rows = list(map(copy.deepcopy, spares)), None
+        self.keys = [self.drawn] * wanted
 
     def _identify(self, order: Order) -> tuple[int, ...]:
         slot = seeds.collate_slot if self._cells[PHASE] == Phase.COLLATE else seeds.sample_slot
@@ -42,6 +136,7 @@ class StreamFetcher(Fetcher):
         cells, samples, rows = self._cells, self.samples, self._make_rows(size)
         keys = self.keys = list[int]()
         cells[POSITION], cells[PHASE] = self.drawn, Phase.SAMPLE
+        keeps_spares = self._job.has_peers and self._job.on_error != "raise"
         wanted, take = size, self.stopwatch.timed(next)
         while len(samples) < wanted and not self._ended:
             key = cells[POSITION] = self.drawn
@@ -50,13 +145,16 @@ class StreamFetcher(Fetcher):
             try:
                 samples.append(take(self._stream))
             except StopIteration:
-                self._ended = True
-                return
+                self._meet_end()
+                continue
             except SAMPLE_ERRORS as error:
                 self.drawn += 1
                 self._handle(key, error)
                 wanted = max(1, size - self._skipped)
                 continue
+            if keeps_spares and len(self._spares) < size:
+                with contextlib.suppress(Exception):
+                    self._spares.append(copy.deepcopy(samples[-1]))
             keys.append(key)
             self.drawn += 1
             # A generator still refers to what it has just yielded, so rows move one step late.

@@ -7,16 +7,45 @@ from collections import deque
 from stoker.fetching.job import Dropped
 from stoker.iteration import mistakes
 from stoker.iteration.parallel import Batch, ParallelFeed
+from stoker.iteration.record import Record
+from stoker.iteration.settings import Settings
+from stoker.resume.bookmark import Page, pages_of
+from stoker.resume.state import State
 from stoker.scheduling.window import Window
+from stoker.workers.arguments import Heritage
+from stoker.workers.ladder import Ladder
+from stoker.workers.messages import Result
 from stoker.workers.pool import Arrival, Seat, Task
 
 
 class BatchFeed(ParallelFeed):
+    def __init__(
+        self,
+        settings: Settings,
+        record: Record,
+        base_seed: int,
+        ladder: Ladder,
+        state: State | None,
+    ) -> None:
+        pages = pages_of(state, ladder.workers) if ladder.workers else []
+        is_stream = settings.job.is_stream
+        heritages = [
+            Heritage(
+                dict(page.draws), dict(page.late_generators), page.stream if is_stream else None
+            )
+            for page in pages
+        ]
+        super().__init__(settings, record, base_seed, ladder, heritages)
+        # Where each worker is, which is ahead of the bookmark by the batches in the window.
+        self._arrived = pages or [Page() for _ in self._pool.seats]
+
     def _new_window(self) -> Window:
+        self._mark.pages = [page.copy() for page in self._arrived]
         self._held_back: deque[tuple[Seat, Task]] = deque()  # by memory_limit
         self._drawn: dict[int, int] = {}  # by each stream that has ended
         self._late_drops: list[Dropped] = []  # after a stream's last batch
-        return Window(len(self._pool.seats), self._size, in_order=self._settings.in_order)
+        workers, in_order = len(self._pool.seats), self._settings.in_order
+        return Window(workers, self._size, in_order=in_order, turn=self._mark.turn)
 
     def _enter(self, batch: Batch, worker: int) -> None:
         if (packed := self._pack(batch, batch.order)) is not None:
@@ -49,6 +78,7 @@ class BatchFeed(ParallelFeed):
 
     def _accept(self, arrival: Arrival) -> None:
         result, worker = arrival.result, arrival.seat.identity.id
+        _advance(self._arrived[worker], result)
         batch = self._batches.get(arrival.task.batch)
         if batch is not None and result.outcome is not None:
             self._complete(batch, arrival)
@@ -61,6 +91,12 @@ class BatchFeed(ParallelFeed):
                 self._drop(number)
             self._owed += 1
 
+    def _turn_page(self, batch: Batch) -> None:
+        if batch.arrival is not None:
+            worker = batch.arrival.seat.identity.id
+            _advance(self._mark.pages[worker], batch.arrival.result)
+            self._mark.turn = worker + 1
+
     def _abandon_epoch(self) -> None:
         """Abandoned batches are still loaded, as in torch: later random draws depend on it."""
         while True:
@@ -70,14 +106,25 @@ class BatchFeed(ParallelFeed):
             if not self._pool.is_busy:
                 break
             self._pump(wait=True)
+        self._arrived = [page.next_epoch() for page in self._arrived]
         if self._settings.job.is_stream:
+            for seat in self._pool.seats:
+                seat.identity.heritage.stream = None
             self._pool.restart_streams()
 
     def _end_epoch(self) -> None:
         self._sampler_ended = True
+        self._mark.pages = [page.copy() for page in self._arrived]
         drawn, self._drawn = self._drawn, {}
         late_drops, self._late_drops = self._late_drops, []
         self._ledger.charge(late_drops)
         if drawn:
             self._comparison.check_stream_total(list(drawn.values()))
             mistakes.check_stream_length(self._settings.job, sum(drawn.values()), self._record)
+
+
+def _advance(page: Page, result: Result) -> None:
+    page.advance(result.random_states, result.drawn, result.anchor)
+    page.ran_out = result.outcome is None
+    if result.evidence is not None:
+        page.late_generators.update(result.evidence.late_generators)

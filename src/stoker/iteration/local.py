@@ -7,9 +7,11 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from stoker.audit import provisions
+from stoker import ranks
+from stoker.audit import generators, provisions
 from stoker.audit.scene import Scene
-from stoker.fetching import progress, tensor_dataset
+from stoker.errors import add_note
+from stoker.fetching import progress, random_state, tensor_dataset
 from stoker.fetching.fetcher import Setting
 from stoker.fetching.job import EndOfStream, Order
 from stoker.fetching.map_style import MapFetcher
@@ -20,15 +22,20 @@ from stoker.iteration.orders import Orders
 from stoker.iteration.record import ErrorLedger, Record
 from stoker.iteration.settings import Settings
 from stoker.iteration.watchdog import Watchdog
+from stoker.resume.bookmark import Bookmark, Page, pages_of
+from stoker.resume.state import State
 from stoker.system import memory
 
 
 class LocalFeed:
     processes = ()
 
-    def __init__(self, settings: Settings, record: Record, reason: str) -> None:
+    def __init__(
+        self, settings: Settings, record: Record, reason: str, state: State | None
+    ) -> None:
         job = settings.job
         self._settings, self._record = settings, record
+        self._state = state
         self._cells = progress.private_cells()
         kind = StreamFetcher if job.is_stream else MapFetcher
         setting = Setting(self._cells, "in the training process", event_loops=record.event_loops)
@@ -50,17 +57,50 @@ class LocalFeed:
         if job.worker_hook is not None:
             job.worker_hook(None, self._cells)
 
-    def start_epoch(self, orders: Orders) -> None:
-        self._orders = orders
+    def start_epoch(self, orders: Orders, mark: Bookmark) -> None:
+        self._orders, self._mark = orders, mark
+        mark.workers, mark.pages = 0, []
+        state, self._state = self._state, None
         self._ledger = ErrorLedger(self._settings.job, self._record)
         if self._settings.job.by_sample and orders.untouched:
             orders.look_ahead()
         if self._settings.job.is_stream:
             self._watchdog.watch(None)
         try:
-            self._fetcher.start_epoch()
+            if isinstance(self._fetcher, StreamFetcher):
+                self._open_stream(self._fetcher, state)
+            else:
+                self._fetcher.start_epoch()
         finally:
             self._cells[PHASE] = Phase.IDLE
+
+    def _open_stream(self, fetcher: StreamFetcher, state: State | None) -> None:
+        keeper, job = self._record.keeper, self._settings.job
+        nodes = Scene(job, loads_here=True).nodes
+        self._recorder = random_state.Recorder(generators.own_generators(nodes))
+        saved, last = pages_of(state, 0), keeper.bookmark
+        if saved and state is not None and state.within is not None:
+            page = saved[0]
+        else:
+            earlier = saved or (last.pages if last is not None and not last.workers else [])
+            page = earlier[0].next_epoch() if earlier else Page()
+            page.draws = self._recorder.changes()
+            page.stream = page.stream._replace(draws=dict(page.draws))
+        self._mark.pages = [page]
+        if not saved or state is None:
+            fetcher.may_be_spent = keeper.has_loaded
+            fetcher.start_epoch()
+            return
+        fetcher.resume(page.stream, self._recorder.restore)
+        if state.within is not None:
+            generators.put_back(Scene(job, loads_here=True).nodes, state.dataset_generators)
+
+    def _turn_page(self, order: Order) -> None:
+        self._mark.delivered(order)
+        if isinstance(fetcher := self._fetcher, StreamFetcher):
+            anchor = fetcher.anchor()
+            draws = {} if anchor is None else self._recorder.changes()
+            self._mark.pages[0].advance(draws, fetcher.drawn, anchor)
 
     def next(self) -> Any:
         fetcher, order = self._fetcher, self._orders.pull()
@@ -74,10 +114,17 @@ class LocalFeed:
         try:
             batch = fetcher.fetch(order)
             self._measure(order, began, cpu_began)
+            self._turn_page(order)
         except EndOfStream:
             assert isinstance(fetcher, StreamFetcher)
+            self._mark.pages[0].ran_out = True
             mistakes.check_stream_length(self._settings.job, fetcher.drawn, self._record)
             raise StopIteration from None
+        except Exception as error:
+            self._turn_page(order)
+            if self._settings.job.has_peers:
+                add_note(error, f"Raised on rank {ranks.current().own}.")
+            raise
         finally:
             self._cells[PHASE] = Phase.IDLE
             if self._keeper is not None:

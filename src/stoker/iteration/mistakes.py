@@ -11,8 +11,9 @@ from stoker import ranks
 from stoker.audit.evidence import Evidence
 from stoker.audit.fingerprint import Fingerprint
 from stoker.audit.rules import SPLIT_BY_WORKER
-from stoker.fetching.job import Job
+from stoker.fetching.job import Job, length_of
 from stoker.iteration.record import Record
+from stoker.rank_sampler import RankSampler
 from stoker.scheduling.repeats import Repeats
 
 _SPLIT_THE_STREAM = (
@@ -115,6 +116,8 @@ def check_shuffle(sampler: Any, record: Record) -> tuple[int, int] | None:
         sampler = sampler.sampler
     if not isinstance(sampler, DistributedSampler) or not sampler.shuffle:
         return None
+    if isinstance(sampler, RankSampler):  # it moves on by itself
+        return None
     state = sampler.seed, sampler.epoch
     if state == record.last_shuffle:
         record.warn_once(
@@ -135,8 +138,10 @@ def check_unchanged(fingerprint: Fingerprint, record: Record) -> None:
         )
 
 
-def length_of(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except Exception:
-        return None
+def warn_of_other_order(record: Record) -> None:
+    record.warn_once(
+        "order",
+        "The sampler does not give the order that it gave before the checkpoint, so samples of "
+        "this epoch may be lost or repeated. Give it the same seed, or state_dict() and "
+        "load_state_dict(state) methods that save and restore its order and place.",
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.utils.data import (
@@ -15,7 +15,9 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from stoker import distributed_sampler
 from stoker.fetching.job import Job, Order
+from stoker.resume.pulls import Pulls
 
 _RECENT_KEYS = 256
 _FEWEST_SPARES = 32
@@ -24,20 +26,42 @@ _FEWEST_SPARES = 32
 class Orders:
     """One epoch's. A sampler's error is raised at its turn, and the sampler is asked again."""
 
-    def __init__(self, job: Job, sampler: Any, pulls: Iterator[Any], seed: int) -> None:
+    def __init__(self, job: Job, sampler: Any, pulls: Pulls, seed: int) -> None:
         self._job = job
         self._pulls = pulls
+        self._pending, self._so_far = pulls.trail.pending, pulls.trail.so_far
         self._seed = seed
-        self._place = 0
         self.untouched = True
         self._returned: deque[Order] = deque()
+        self._is_stream = job.is_stream
         self._needs_spares = job.on_error != "raise" and not job.is_stream
         self._all_keys = _keys_of(sampler, batched=job.batched) if self._needs_spares else None
         self._recent: deque[Any] = deque(maxlen=_RECENT_KEYS)
         self._ahead: deque[Sequence[Any]] = deque()
 
+    def catch_up(self) -> bool:
+        """Pull as far as the checkpointed run had. False if the sampler gives another order."""
+        saved = copy.copy(self._so_far)
+        self._so_far.given, self._so_far.ended, self._so_far.pending = self._pulls.count, False, {}
+        whole = True
+        while whole and self._so_far.given < saved.given:
+            order = self._next_order()
+            whole = order is not None
+            if order is not None and order.number in saved.pending:
+                place, keys = saved.pending[order.number]
+                order = order._replace(place=place, keys=order.keys if keys is None else keys)
+                self._pending[order.number] = order
+                self._returned.append(order)
+        for _ in range(saved.pulled - self._pulls.count + saved.ended):
+            self.look_ahead()
+        self._so_far.pulled, self._so_far.ended = self._pulls.count, saved.ended
+        self.untouched = not self._pulls.count
+        self._so_far.next_place = saved.next_place
+        digests = saved.first_keys, self._pulls.first_keys
+        return whole and (None in digests or digests[0] == digests[1])
+
     def put_back(self, orders: Iterable[Order]) -> None:
-        self._returned.extend(orders)
+        self._returned.extendleft(reversed(list(orders)))
 
     def look_ahead(self) -> None:
         """Start the sampler now, as workers would, so that its draws do not depend on them."""
@@ -48,11 +72,22 @@ class Orders:
         self.untouched = False
         if self._returned:
             return self._returned.popleft()
+        order = self._next_order()
+        if order is not None and not self._is_stream:
+            self._pending[order.number] = order
+        return order
+
+    def _next_order(self) -> Order | None:
+        so_far = self._so_far
         keys = self._ahead.popleft() if self._ahead else self._pull_keys()
+        so_far.ended = keys is None
         if keys is None:
             return None
-        place, self._place = self._place, self._place + len(keys)
-        return Order(keys, place, self._seed, self._spares() if self._needs_spares else ())
+        spares = self._spares() if self._needs_spares else ()
+        order = Order(keys, so_far.next_place, self._seed, spares, number=so_far.given)
+        so_far.given += 1
+        so_far.next_place += len(keys)
+        return order
 
     def _spares(self) -> Sequence[Any]:
         """Only keys that the sampler gives: others may be the validation set."""
@@ -68,6 +103,7 @@ class Orders:
             pulled = next(self._pulls)
         except StopIteration:
             return None
+        self._so_far.pulled = self._pulls.count
         if not self._job.batched:
             keys = [pulled]
         elif hasattr(pulled, "__getitem__") and hasattr(pulled, "__len__"):
@@ -85,8 +121,8 @@ def _keys_of(sampler: Any, *, batched: bool) -> Sequence[Any] | None:
         sampler = sampler.sampler
     if type(sampler) in (RandomSampler, SequentialSampler):
         return range(len(sampler.data_source))
-    if type(sampler) is DistributedSampler:
-        return range(len(sampler.dataset))  # type: ignore[arg-type]
+    if type(sampler) in (DistributedSampler, distributed_sampler.DistributedSampler):
+        return range(len(sampler.dataset))
     if type(sampler) is SubsetRandomSampler and isinstance(sampler.indices, range):
         return sampler.indices
     return None

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker import ranks
 from stoker.audit.evidence import Evidence
 from stoker.audit.fingerprint import Fingerprint
 from stoker.errors import add_note, name_samples
@@ -19,12 +20,13 @@ from stoker.iteration.orders import Orders
 from stoker.iteration.record import ErrorLedger, Record
 from stoker.iteration.settings import Settings
 from stoker.iteration.staging import Stager
+from stoker.resume.bookmark import Bookmark
 from stoker.scheduling.budget import Budget
 from stoker.scheduling.window import Window
 from stoker.system import memory
 from stoker.system.shared_file import Mapping
 from stoker.transport import packing
-from stoker.workers.arguments import Identity
+from stoker.workers.arguments import Heritage, Identity
 from stoker.workers.ladder import Ladder, WorkersUnusable
 from stoker.workers.pool import Arrival, Pool, Seat
 from stoker.workers.supervisor import Supervisor, TimedOut
@@ -52,12 +54,21 @@ class Batch:
 class ParallelFeed:
     """Subclasses decide who loads what."""
 
-    def __init__(self, settings: Settings, record: Record, base_seed: int, ladder: Ladder) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        record: Record,
+        base_seed: int,
+        ladder: Ladder,
+        heritages: Sequence[Heritage] = (),
+    ) -> None:
         job = settings.job
         self._settings, self._record, self._ladder = settings, record, ladder
         self._base_seed = base_seed
         limit = settings.memory_limit or int(memory.available() * _SHARE_OF_FREE_MEMORY)
         identities = [Identity(n, ladder.workers, base_seed) for n in range(ladder.workers)]
+        for identity, heritage in zip(identities, heritages, strict=False):
+            identity.heritage = heritage
         seats = list(map(Seat, identities, ladder.start(identities)))
         self._pool = Pool(seats, record.borrow_slabs(), settings.prefetch)
         self._supervisor = Supervisor(self._pool, ladder, job, settings.limits, self._on_restart)
@@ -68,7 +79,7 @@ class ParallelFeed:
         self._numbers = itertools.count()
         self._batches: dict[int, Batch] = {}
         self._observations: deque[tuple[int, Evidence, bool]] = deque()
-        self._window = self._new_window()
+        self._window = Window(1, 0, in_order=True)
         self._in_first_epoch = True
         self._closed = self._delivered = self._sampler_ended = False
         self._ending = "its workers were shut down"
@@ -128,7 +139,10 @@ class ParallelFeed:
         self._record.restarts += 1
         self._record.started(len(self._pool.seats), self._ladder.method, self._why_so_started())
 
-    def start_epoch(self, orders: Orders) -> None:
+    def _turn_page(self, batch: Batch) -> None:
+        """Called as a batch is delivered."""
+
+    def start_epoch(self, orders: Orders, mark: Bookmark) -> None:
         self._orders = orders
         if not self._in_first_epoch:
             self._supervisor.start_waiting()
@@ -137,10 +151,12 @@ class ParallelFeed:
             self._supervisor.start_epoch()
             if self._fingerprint is not None:
                 mistakes.check_unchanged(self._fingerprint, self._record)
+        self._mark, mark.workers = mark, len(self._pool.seats)
         self._window = self._new_window()
         self._ledger = ErrorLedger(self._settings.job, self._record)
         self._owed = self._size
-        self._in_first_epoch = self._delivered = self._sampler_ended = self._disturbed = False
+        self._in_first_epoch = self._sampler_ended = self._disturbed = False
+        self._delivered = mark.batches > 0
         self._refill(loop_is_waiting=False)
 
     def next(self) -> Any:
@@ -175,6 +191,8 @@ class ParallelFeed:
         self._budget.release(number)
         batch, self._delivered = self._batches.pop(number), True
         try:
+            self._mark.delivered(batch.order)
+            self._turn_page(batch)
             self._stage([batch, *itertools.islice(self._batches.values(), _STAGED_AHEAD)])
             self._owed += len(window) + self._owed < self._size
             self._refill(loop_is_waiting=False)
@@ -234,11 +252,13 @@ class ParallelFeed:
                 supervisor.check_timeout()
         except TimedOut as error:
             self._disturbed = True
-            raise RuntimeError(str(error)) from None
+            raise RuntimeError(ranks.label() + str(error)) from None
         except BaseException as error:
             # Messages may be half handled, and waiting for one that was lost would be a hang.
             self._ending = f"it was ended by {type(error).__name__}: {error}"
             self._give_up(error)
+            if type(error) is RuntimeError and (label := ranks.label()):
+                error.args = (f"{label}{error}",)
             raise
         finally:
             while supervisor.warnings:
@@ -309,7 +329,7 @@ class ParallelFeed:
         if batch.dropped:
             self._ledger.charge(batch.dropped)
         if batch.failure is not None:
-            raise batch.failure.rebuild()
+            raise batch.failure.prefixed(ranks.label()).rebuild()
         self._record.meter.samples += batch.samples
         if self._stager is not None and batch.staged is not None:
             return self._stager.finish(batch.staged)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import warnings
-from typing import Any
 
+from stoker.fetching.job import length_of
 from stoker.iteration.meter import Meter
+from stoker.iteration.settings import Settings
+from stoker.resume.bookmark import Bookmark
 
 _SECONDS_BETWEEN_FIGURES = 0.1
 
 
 class ProgressBar:
-    def __init__(self, meter: Meter, sampler: Any, epoch: int, done: int) -> None:
+    def __init__(self, meter: Meter, settings: Settings, mark: Bookmark) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a notebook without widgets gets a text bar
             from tqdm.auto import tqdm
@@ -23,13 +24,16 @@ class ProgressBar:
 
         # tqdm's own lock is a multiprocessing one, which fixes the program's start method.
         Bar.set_lock(threading.RLock())
-        total = None
-        with contextlib.suppress(TypeError, NotImplementedError):
-            total = len(sampler)
         self._meter = meter
         self._start = meter.samples, meter.waited, meter.step
         self._shown = -_SECONDS_BETWEEN_FIGURES
-        self._bar = Bar(total=total, initial=done, desc=f"Epoch {epoch}", unit="batch", miniters=1)
+        self._bar = Bar(
+            total=_batches(settings),
+            initial=mark.batches,
+            desc=f"Epoch {mark.epoch}",
+            unit="batch",
+            miniters=1,
+        )
 
     def advance(self) -> None:
         self._set_figures(_SECONDS_BETWEEN_FIGURES)
@@ -47,3 +51,12 @@ class ProgressBar:
     def close(self) -> None:
         self._set_figures(0.0)
         self._bar.close()
+
+
+def _batches(settings: Settings) -> int | None:
+    if not settings.job.is_stream:
+        return length_of(settings.sampler)
+    length, size = length_of(settings.job.dataset), settings.sampling.batch_size or 1
+    if length is None:
+        return None
+    return length // size if settings.job.drop_last else -(-length // size)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from stoker import ranks
 from stoker.errors import log, show, warn
 from stoker.fetching.job import Dropped, Job
 from stoker.fetching.lanes import EventLoops
 from stoker.iteration.meter import Meter
+from stoker.resume.keeper import Keeper
 from stoker.scheduling.tuner import Tuner
 from stoker.stats import Stats
 from stoker.system import memory
@@ -25,6 +27,7 @@ class Record:
         self.event_loops = EventLoops()
         self.tuner: Tuner | None = None
         self.meter = Meter()
+        self.keeper = Keeper()
         self.epochs = 0
         self.restarts = 0
         self.workers = 0
@@ -118,8 +121,9 @@ class ErrorLedger:
                 errors.setdefault(show(key), key)
             if self._count > job.max_errors:
                 raise failure.prefixed(
-                    f"Sample {show(key)} is one more than max_errors={job.max_errors} allows in "
-                    "an epoch. loader.stats().errors lists them."
+                    f"{ranks.label()}Sample {show(key)} is one more than "
+                    f"max_errors={job.max_errors} allows in an epoch. "
+                    "loader.stats().errors lists them.\n"
                 ).rebuild()
             if self._count == 1:
                 done = "skipped" if job.on_error == "skip" else "replaced"

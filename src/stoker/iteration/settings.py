@@ -8,12 +8,14 @@ from typing import Any
 
 from stoker.fetching.job import Job
 from stoker.iteration.staging import Stage
+from stoker.resume.sampling import Sampling
 from stoker.workers.supervisor import Limits
 
 
 @dataclass(frozen=True)
 class Settings:
     job: Job
+    sampling: Sampling
     sampler: Any  # the batch sampler, if there is batching
     generator: Any
     workers: int

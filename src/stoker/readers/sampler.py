@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed
 from numpy.typing import NDArray
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler
+
+from stoker.rank_sampler import RankSampler
+from stoker.rank_sampler import whole_number as whole_number
 
 _BLOCKS_ANNOUNCED = 8
 
@@ -32,15 +34,7 @@ class Announcing(int):
     coming: tuple[int, ...] = ()
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, but it is {value!r}.")
-    return operator.index(value)
-
-
-class BlockSampler(Sampler[int]):
+class BlockSampler(RankSampler):
     """See `Reader.sampler`."""
 
     def __init__(
@@ -76,76 +70,36 @@ class BlockSampler(Sampler[int]):
         self._window = layout.window if window is None else whole_number("window", window, 1)
         self._lanes = max(1, whole_number("num_workers", num_workers or 0, 0))
         self._turn = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
-        self._position = 0
-        self._begun = False
-        self._passes = 0
+        if self.num_replicas > 1:
+            self.__class__ = SplitBlockSampler
 
-    def __len__(self) -> int:
-        share, rest = divmod(int(self._layout.edges[-1]), self.num_replicas)
+    def _length(self, ranks: int, rank: int) -> int:
+        share, rest = divmod(int(self._layout.edges[-1]), ranks)
         return share + (rest > 0 and not self.drop_last)
-
-    def set_epoch(self, epoch: int) -> None:
-        # Training loops set the epoch that they have just resumed, which must keep its place.
-        if self._begun or epoch != self.epoch:
-            self._move_to(whole_number("epoch", epoch, 0), 0)
-
-    def state_dict(self) -> dict[str, int]:
-        """The place after the last index given out, which is ahead of a loader's last batch."""
-        ended = self._begun and self._position == len(self)
-        epoch, position = (self.epoch + 1, 0) if ended else (self.epoch, self._position)
-        return {"seed": self.seed, "epoch": epoch, "position": position, **self._shape()}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        missing = sorted(self.state_dict().keys() - state.keys())
-        if missing:
-            raise ValueError(f"This is not the state of a reader's sampler: it lacks {missing}.")
-        for name, value in self._shape().items():
-            if state["position"] and state[name] != value:
-                raise ValueError(
-                    f"The state was saved within an epoch with {name}={state[name]}, but this "
-                    f"sampler has {name}={value}, so records would be lost or repeated. Use the "
-                    "same settings, or start the epoch again with set_epoch()."
-                )
-        self.seed = state["seed"]
-        self._move_to(state["epoch"], state["position"])
-
-    def __iter__(self) -> Iterator[int]:
-        # A generator, because loaders make iterators that they never start.
-        if self._begun:
-            self._move_to(self.epoch + 1, 0)
-        self._begun = True
-        self._passes += 1
-        this_pass = self._passes
-        for index in itertools.islice(self._order(self.seed, self.epoch), self._position, None):
-            if self._passes == this_pass:
-                self._position += 1
-            yield index
-
-    def _move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self._position, self._begun = epoch, position, False
-        self._passes += 1
 
     def _shape(self) -> dict[str, int]:
         return {
             "records": int(self._layout.edges[-1]),
             "shuffle": self.shuffle,
             "window": self._window,
-            "num_replicas": self.num_replicas,
             "drop_last": self.drop_last,
             "num_workers": self._lanes,
             "batch_size": self._turn,
         }
 
-    def _order(self, seed: int, epoch: int) -> Iterator[int]:
+    def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[int]:
+        return itertools.islice(self._whole_order(seed, epoch, ranks, rank), start, None)
+
+    def _whole_order(self, seed: int, epoch: int, ranks: int, rank: int) -> Iterator[int]:
         """Each rank has one stretch of the epoch's blocks, and each lane a stretch of that."""
-        blocks = np.arange(len(self._layout.edges) - 1)
+        blocks, share = np.arange(len(self._layout.edges) - 1), self._length(ranks, rank)
         if self.shuffle:
             np.random.default_rng([seed, epoch]).shuffle(blocks)
-        rounds, rest = divmod(len(self), self._turn * self._lanes)
-        start, lanes = self.rank * len(self), []
+        rounds, rest = divmod(share, self._turn * self._lanes)
+        start, lanes = rank * share, []
         for lane in range(self._lanes):
             length = rounds * self._turn + min(max(rest - lane * self._turn, 0), self._turn)
-            draws = np.random.default_rng([seed, epoch, self.rank + 1, lane + 1])
+            draws = np.random.default_rng([seed, epoch, rank + 1, lane + 1])
             lanes.append(self._mix(self._spans(blocks, start, length), draws))
             start += length
         if self._lanes == 1:
@@ -192,3 +146,7 @@ class BlockSampler(Sampler[int]):
         mixed = np.empty_like(indices)
         mixed[places] = indices
         return map(int, mixed)
+
+
+class SplitBlockSampler(BlockSampler, DistributedSampler[int]):
+    """Frameworks split any sampler by rank again, unless it is a DistributedSampler."""

@@ -6,12 +6,12 @@ from __future__ import annotations
 class Window:
     """The batches between the sampler and the loop, numbered in the sampler's order."""
 
-    def __init__(self, workers: int, size: int, *, in_order: bool) -> None:
+    def __init__(self, workers: int, size: int, *, in_order: bool, turn: int = 0) -> None:
         self._size = size
         self._in_order = in_order
         self._workers = workers
         self._live = set(range(workers))
-        self._turn = 0
+        self._turn = turn
         self._worker_of: dict[int, int] = {}
         self._finished: dict[int, None] = {}  # in order of arrival
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker.audit.scene import Repair
 from stoker.fetching.job import Job
+from stoker.fetching.stream import StreamPlace
 from stoker.system.lifeline import Pipe
 from stoker.transport.channel import Channel
 from stoker.workers.board import Board
@@ -18,6 +19,7 @@ class Heritage:
 
     random_states: dict[str, Any] = field(default_factory=dict)
     late_generators: dict[str, bytes] = field(default_factory=dict)
+    stream: StreamPlace | None = None  # where a checkpoint left it
 
 
 @dataclass

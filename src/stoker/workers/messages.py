@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from stoker.audit.evidence import Evidence
 from stoker.failure import Failure
 from stoker.fetching.job import Dropped
+from stoker.fetching.stream import Anchor
 from stoker.fetching.timing import Timing
 from stoker.transport.packing import Packed
 from stoker.transport.slab import SlabId
@@ -76,3 +77,4 @@ class Result(NamedTuple):
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     timing: Timing = Timing()
+    anchor: Anchor | str | None = None

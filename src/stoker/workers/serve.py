@@ -23,7 +23,7 @@ from stoker.fetching.fetcher import Fetcher, Setting
 from stoker.fetching.job import EndOfStream, Order
 from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
-from stoker.fetching.stream import StreamFetcher
+from stoker.fetching.stream import StreamFetcher, StreamPlace
 from stoker.system import lifeline, memory
 from stoker.transport import packing
 from stoker.transport.arena import Arena
@@ -79,7 +79,7 @@ class _Server:
             stage = "worker_init_fn" if self._cells[PHASE] == Phase.WORKER_INIT else "start-up"
             self._broken = self._capture(error, f"{self._place}, during {stage}")
         else:
-            self._start_epoch()
+            self._start_epoch(self._identity.heritage.stream)
         last_seconds = _QUICK_BATCH
         while not self._cells[STOP]:
             self._cells[PHASE] = Phase.IDLE
@@ -119,7 +119,10 @@ class _Server:
         scene = Scene(job, loads_here=True)
         self._witness = Witness(scene, identity.heritage.late_generators)
         self._recorder = random_state.Recorder(self._witness.generators)
-        self._recorder.restore(identity.heritage.random_states)
+        if not job.by_sample:
+            self._recorder.changes()  # only what loading moves need be sent, and saved
+        if identity.heritage.stream is None:
+            self._recorder.restore(identity.heritage.random_states)
         kind = StreamFetcher if job.is_stream else MapFetcher
         seeder = provisions.make_seeder(scene) if job.by_sample else None
         self._remembers_draws = seeder is None
@@ -147,10 +150,15 @@ class _Server:
         ]
         return "\n".join([reports.AWAITING, *lines, ""]) if lines else ""
 
-    def _start_epoch(self) -> None:
+    def _start_epoch(self, place: StreamPlace | None = None) -> None:
         self._stream_failure = None
         try:
-            self._fetcher.start_epoch()
+            if place is not None and isinstance(self._fetcher, StreamFetcher):
+                self._fetcher.resume(place, self._recorder.restore)
+                if place.drawn:
+                    self._recorder.restore(self._identity.heritage.random_states)
+            else:
+                self._fetcher.start_epoch()
         except Stopped:
             raise
         except BaseException as error:
@@ -199,12 +207,14 @@ class _Server:
         use = None
         if (slab := arena.slab) is not None:
             use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
-        drawn = getattr(fetcher, "drawn", 0)
+        drawn, anchor = 0, None
+        if isinstance(fetcher, StreamFetcher):
+            drawn, anchor = fetcher.drawn, None if outcome is None else fetcher.anchor()
         states = self._recorder.changes() if self._remembers_draws else {}
         seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
         timing = fetcher.stopwatch.lap(began, seconds, samples, self._pack_seconds)
         return Result(
-            load.task, outcome, use, dropped, drawn, states, evidence, seconds, cpu, timing
+            load.task, outcome, use, dropped, drawn, states, evidence, seconds, cpu, timing, anchor
         )
 
     def _timed(

@@ -1,0 +1,47 @@
+"""Short marks by which the samples of different workers can be compared."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.audit import graph
+from stoker.transport.packing import is_plain
+
+_VALUES_HASHED = 1024
+
+
+def field_digests(sample: Any) -> Iterator[int]:
+    is_record = isinstance(sample, Mapping | list | tuple)
+    fields = sample.values() if isinstance(sample, Mapping) else sample if is_record else [sample]
+    return map(digest, itertools.islice(fields, 32))
+
+
+def digest(value: Any, running: int = 0, depth: int = 4) -> int:
+    """Equal for equal samples in any process. Large arrays are sampled."""
+    if is_plain(value):
+        flat = value.reshape(-1)
+        value = flat[:: max(1, len(flat) // _VALUES_HASHED)].clone().view(torch.uint8).numpy()
+        return zlib.crc32(value, running)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        step = max(1, value.size // _VALUES_HASHED)
+        return zlib.crc32(value.flat[::step].tobytes(), running)
+    if isinstance(value, str | bytes):
+        text = value if len(value) <= 1 << 16 else value[:: len(value) >> 15]
+        return zlib.crc32(text if isinstance(text, bytes) else ascii(text).encode(), running)
+    if graph.is_atom(value):
+        return zlib.crc32(repr(value).encode(), running)
+    if hasattr(value, "getdata") and hasattr(value, "resize"):  # a Pillow image
+        return zlib.crc32(value.resize((16, 16), 0).tobytes(), running)
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        value = graph.attributes(value).values()
+    for part in itertools.islice(value, 32 if depth else 0):
+        running = digest(part, running, depth - 1)
+    return running

@@ -1,0 +1,133 @@
+"""torch's DistributedSampler, without set_epoch, padded repeats or a list of every index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+
+from stoker import ranks as job_ranks
+from stoker.permutation import Permutation
+from stoker.rank_sampler import RankSampler, whole_number
+
+_LONGEST_HELD = 1 << 22  # up to here the order is torch's own, which takes 8 bytes an index
+_CHUNK = 4096
+
+
+class DistributedSampler(RankSampler, torch.utils.data.DistributedSampler[int]):
+    """Gives each rank its share of the dataset. Each pass over it is the next epoch.
+
+    Args:
+        num_replicas: The number of ranks. None: as torch.distributed or the launcher says when
+            the sampler is used, and otherwise 1.
+        rank: This process's. None: likewise.
+        seed: Must be the same on every rank.
+        drop_last: Even out the ranks by leaving out a few samples, not by repeating a few.
+        exact: Neither: each sample comes once, and some ranks get one fewer. For evaluation.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        exact: bool = False,
+    ) -> None:
+        if exact and drop_last:
+            raise ValueError("exact=True gives every sample, and drop_last=True does not. Choose.")
+        if not hasattr(dataset, "__len__"):
+            raise TypeError(
+                f"DistributedSampler needs len(), which {type(dataset).__name__} lacks."
+            )
+        self.dataset, self.shuffle, self.drop_last, self.exact = dataset, shuffle, drop_last, exact
+        self.seed = whole_number("seed", seed, -(2**63))
+        self.epoch = 0
+        self._ranks = (
+            None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
+        )
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
+        if num_replicas is not None and rank is not None:
+            self._check_rank()
+
+    @property
+    def num_replicas(self) -> int:
+        return job_ranks.current().total if self._ranks is None else self._ranks
+
+    @num_replicas.setter
+    def num_replicas(self, value: int) -> None:
+        self._ranks = value
+
+    @property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return self._rank
+        own, total = job_ranks.current()
+        if total == 1 < self.num_replicas:
+            raise ValueError("num_replicas needs a rank: torch.distributed is not initialised.")
+        return own if self.num_replicas > 1 else 0
+
+    @rank.setter
+    def rank(self, value: int) -> None:
+        self._rank = value
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self._records if self.exact else len(self) * self.num_replicas
+
+    def __len__(self) -> int:
+        self._check_rank()
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[int]:
+        self._check_rank()
+        return super().__iter__()
+
+    def _check_rank(self) -> None:
+        if self.rank >= self.num_replicas:
+            raise ValueError(
+                f"Invalid rank {self.rank}: it must be below num_replicas, {self.num_replicas}."
+            )
+
+    @property
+    def _records(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    @property
+    def _evens_ranks(self) -> bool:
+        return not self.exact
+
+    def _length(self, ranks: int, rank: int) -> int:
+        if self.exact:
+            return len(range(rank, self._records, ranks))
+        return self._records // ranks if self.drop_last else -(-self._records // ranks)
+
+    def _length_to_deal(self, ranks: int, rank: int) -> int:
+        return min(self._length(ranks, rank), len(range(rank, self._records, ranks)))
+
+    def _shape(self) -> dict[str, int]:
+        flags = {"shuffle": self.shuffle, "drop_last": self.drop_last, "exact": self.exact}
+        return {"records": self._records, **{name: bool(flag) for name, flag in flags.items()}}
+
+    def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[int]:
+        records, stop, at = self._records, self._length(ranks, rank), self._shuffle(seed, epoch)
+        for first in range(start, stop, _CHUNK):
+            places = np.arange(first, min(stop, first + _CHUNK), dtype=np.int64) * ranks + rank
+            yield from at(places % records).tolist()
+
+    def _shuffle(self, seed: int, epoch: int) -> Callable[[Any], Any]:
+        if not self.shuffle:
+            return np.asarray
+        if self._records > _LONGEST_HELD:
+            return Permutation(self._records, seed, epoch).at
+        generator = torch.Generator().manual_seed(seed + epoch)
+        return torch.randperm(self._records, generator=generator, device="cpu").numpy().take

@@ -1,0 +1,86 @@
+"""torchdata's protocol: a stream, sampler or iterator with state_dict and load_state_dict."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from stoker.fetching.copies import Copies
+
+_FREE = 0.0005  # seconds that a snapshot may take and still follow every batch
+_MOST_OF_THE_TIME = 0.05
+
+
+class Snapshot(NamedTuple):
+    """Each part is a list of the one state, or empty."""
+
+    own: list[Any]
+    iterator: list[Any]
+
+
+def _holder(source: Any) -> Any:
+    copies = getattr(source, "__dict__", {}).get("_copies")
+    return copies.get() if type(copies) is Copies else source
+
+
+def is_stateful(value: Any) -> bool:
+    """A module's state is its weights, and says nothing of its place."""
+    value = _holder(value)
+    if getattr(type(value), "state_dict", None) is torch.nn.Module.state_dict:
+        return False
+    try:
+        return callable(value.state_dict) and callable(value.load_state_dict)
+    except Exception:  # whatever a __getattr__ raises
+        return False
+
+
+def snapshot(source: Any, iterator: Any = None) -> Snapshot:
+    """It may share memory with the source."""
+    parts: tuple[Any, Any] = _holder(source), None if iterator is _holder(source) else iterator
+    return Snapshot(*([part.state_dict()] if is_stateful(part) else [] for part in parts))
+
+
+def load(source: Any, states: list[Any]) -> None:
+    for state in states:
+        if not is_stateful(source):
+            raise TypeError(
+                f"The checkpoint holds the state of a {type(source).__name__}, which now has no "
+                "load_state_dict. Resume with the dataset and sampler that saved it."
+            )
+        _holder(source).load_state_dict(state)
+
+
+def reopen(source: Any, saved: Snapshot) -> Iterator[Any]:
+    load(source, saved.own)
+    iterator: Iterator[Any] = iter(source)
+    load(iterator, saved.iterator)
+    return iterator
+
+
+class Snapshots:
+    """A snapshot after each batch, or rarer ones if they are slow. Resuming replays the gap."""
+
+    def __init__(self, detach: Callable[[Snapshot], Any]) -> None:
+        self._detach = detach
+        self._costs: deque[float] = deque([0.0, 0.0], maxlen=3)  # a first call may be slow
+        self._due = 0.0
+        self.problem = ""
+        """Why there are none. A run that never saves must not fail for that."""
+
+    def take(self, source: Any, iterator: Any) -> Any:
+        if self.problem or time.monotonic() < self._due:
+            return None
+        began = time.thread_time()
+        try:
+            detached = self._detach(snapshot(source, iterator))
+        except Exception as error:
+            self.problem = f"{type(error).__name__}: {error}"
+            return None
+        self._costs.append(time.thread_time() - began)
+        if (cost := min(self._costs)) > _FREE:
+            self._due = time.monotonic() + cost / _MOST_OF_THE_TIME
+        return detached

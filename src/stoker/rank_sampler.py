@@ -1,0 +1,105 @@
+"""What stoker's samplers share: an epoch that moves on by itself, and a stretch for each rank."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import Sampler
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, but it is {value!r}.")
+    return operator.index(value)
+
+
+class RankSampler(Sampler[int]):
+    """Any process can work out any rank's order, from any place, for any number of ranks.
+
+    That lets a checkpoint be a few numbers, and what is left of an epoch be dealt out anew.
+    """
+
+    num_replicas: int
+    rank: int
+    seed: int
+    epoch = 0
+    _position = 0
+    _begun = False
+    _passes = 0
+
+    def __len__(self) -> int:
+        return self._length(self.num_replicas, self.rank)
+
+    def _length(self, ranks: int, rank: int) -> int:
+        raise NotImplementedError
+
+    def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[int]:
+        """One rank's indices from `start` on."""
+        raise NotImplementedError
+
+    def _shape(self) -> dict[str, int]:
+        """What the order depends on, besides the arguments of `_order`."""
+        raise NotImplementedError
+
+    def _length_to_deal(self, ranks: int, rank: int) -> int:
+        """Without the padding, where that is known."""
+        return self._length(ranks, rank)
+
+    @property
+    def _evens_ranks(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        # Training loops set the epoch that they have just resumed, which must keep its place.
+        if self._begun or epoch != self.epoch:
+            self._move_to(whole_number("epoch", epoch, 0), 0)
+
+    def state_dict(self) -> dict[str, int]:
+        """The place after the last index given out, which is ahead of a loader's last batch."""
+        ended = self._begun and self._position == len(self)
+        epoch, position = (self.epoch + 1, 0) if ended else (self.epoch, self._position)
+        return {"seed": self.seed, "epoch": epoch, "position": position, **self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        missing = sorted(self.state_dict().keys() - state.keys())
+        if missing:
+            raise ValueError(f"This is not the state of such a sampler: it lacks {missing}.")
+        for name, value in self._settings().items():
+            if state["position"] and state[name] != value:
+                raise ValueError(
+                    f"The state was saved within an epoch with {name}={state[name]}, but this "
+                    f"sampler has {name}={value}, so records would be lost or repeated. Use the "
+                    "same settings, or start the epoch again with set_epoch()."
+                )
+        self.seed = state["seed"]
+        self._move_to(state["epoch"], state["position"])
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator, because loaders make iterators that they never start.
+        self._move_to(*self._upcoming())
+        self._begun, this_pass = True, self._passes
+        ranks = self.num_replicas, self.rank
+        for index in self._order(self.seed, self.epoch, *ranks, self._position):
+            if self._passes == this_pass:
+                self._position += 1
+            yield index
+
+    def _upcoming(self) -> tuple[int, int]:
+        """The epoch and position at which the next pass will start."""
+        return (self.epoch + 1, 0) if self._begun else (self.epoch, self._position)
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self._position, self._begun = epoch, position, False
+        self._passes += 1
+
+    def _use_up(self, epoch: int) -> None:
+        """A resumed loader serves the rest of this epoch by itself."""
+        self._move_to(epoch, len(self))
+        self._begun = True
+
+    def _settings(self) -> dict[str, int]:
+        return {**self._shape(), "num_replicas": self.num_replicas}

@@ -1,0 +1,207 @@
+"""One pass over the sampler. It leaves a trail, from which another process can go on."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import BatchSampler
+
+from stoker.fetching import protocol
+from stoker.fetching.job import Order
+from stoker.rank_sampler import RankSampler
+from stoker.resume import plain
+from stoker.resume.sampling import Sampling
+from stoker.resume.state import Deal, Opening, Pass
+from stoker.scheduling import dealing
+
+
+@dataclass
+class Trail:
+    """Holds no iterator, so a checkpoint can be taken after that has been dropped."""
+
+    opening: Opening
+    so_far: Pass = field(default_factory=Pass)
+    pending: dict[int, Order] = field(default_factory=dict)
+    anchors: deque[tuple[int, protocol.Snapshot]] = field(default_factory=deque)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.so_far.ended and not self.pending
+
+    def delivered(self, order: Order) -> None:
+        self.pending.pop(order.number, None)
+        while len(self.anchors) > 1 and self.anchors[1][0] <= self._oldest:
+            self.anchors.popleft()
+
+    @property
+    def _oldest(self) -> int:
+        return next(iter(self.pending), self.so_far.given)
+
+    def save(self, *, with_keys: bool) -> Pass:
+        """Keys are needed if the sampler may draw from a generator that the loop draws from too."""
+        anchors = [(given, *taken) for given, taken in self.anchors if given <= self._oldest]
+        pending = {
+            number: (order.place, _storable(order.keys) if with_keys else None)
+            for number, order in self.pending.items()
+        }
+        return replace(self.so_far, pending=pending, anchor=anchors[-1] if anchors else None)
+
+
+def _storable(keys: Any) -> Any:
+    encoder = plain.Encoder()
+    encoder.encode(keys)
+    return None if encoder.objects else keys
+
+
+def digest(pulled: Any) -> int | None:
+    encoder = plain.Encoder()
+    text = ascii(encoder.encode(pulled))
+    return None if encoder.objects or "set'" in text else zlib.crc32(text.encode())
+
+
+class _Lazily:
+    """Stands for the sampler inside a BatchSampler, which would keep its iterator to itself."""
+
+    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._make()
+
+
+class Pulls:
+    """What the sampler yields: batches of keys or, without batching, keys."""
+
+    def __init__(
+        self, sampling: Sampling, resumed: Trail | None = None, *, may_be_spent: bool = False
+    ) -> None:
+        """A state from the end of a pass leaves some samplers at that end for one more."""
+        self._sampling = sampling
+        self.trail = resumed or Trail(sampling.opening())
+        self._may_be_spent = may_be_spent
+        self._snapshots = protocol.Snapshots(copy.deepcopy)
+        self._opened: list[Iterator[Any]] = []  # the innermost iterator, once there is one
+        self._is_new, self._is_stateful, self._resumed = True, False, resumed is not None
+        self.count = 0
+        self.first_keys: int | None = None
+        if resumed is None:
+            self._note_deal()
+            self._iterator = self._open()
+        else:
+            self._iterator = self._reopen(resumed)
+
+    def _open(self, saved: protocol.Snapshot | None = None) -> Iterator[Any]:
+        sampling, opened = self._sampling, self._opened
+        if sampling.is_known:
+            known: Iterator[Any] = iter(sampling.sampler)
+            return known
+
+        def open_core() -> Iterator[Any]:
+            core = sampling.core
+            opened[:] = [iter(core) if saved is None else protocol.reopen(core, saved)]
+            return opened[0]
+
+        if not sampling.batches_core:
+            return open_core()
+        batching = sampling.sampler.batch_size, sampling.sampler.drop_last
+        # Reopening may draw, which must not disturb the generators once they are restored.
+        reopened = None if saved is None else open_core()
+        core = _Lazily(open_core if reopened is None else lambda: reopened)
+        return iter(BatchSampler(core, *batching))
+
+    def _reopen(self, trail: Trail) -> Iterator[Any]:
+        sampling, saved = self._sampling, trail.so_far
+        if saved.deal is not None:
+            self.count = min(saved.pending, default=saved.given)
+            return dealt(sampling, saved.deal, self.count)
+        sampling.set_epochs(trail.opening.epochs)
+        sampling.set_draws(trail.opening.draws)
+        if saved.anchor is None:
+            sampling.load_states(trail.opening.states)
+            self._may_be_spent = bool(trail.opening.states)
+            iterator = self._open()
+        else:
+            self.count, snapshot = saved.anchor[0], protocol.Snapshot(*saved.anchor[1:])
+            trail.anchors.append((self.count, snapshot))
+            iterator = self._open(copy.deepcopy(snapshot))
+        sampling.set_draws(saved.first_draws or {})
+        return iterator
+
+    def _note_deal(self) -> None:
+        if self._sampling.can_deal:
+            core = self._sampling.core
+            epoch, offset = core._upcoming()
+            self.trail.so_far.deal = Deal(
+                core.seed, epoch, offset, core.num_replicas, core._shape()
+            )
+
+    def __iter__(self) -> Pulls:
+        return self
+
+    def __next__(self) -> Any:
+        pulled = self._first_pull() if self._is_new else next(self._iterator)
+        self.count += 1
+        if self._is_stateful:
+            self._anchor(pulled)
+        return pulled
+
+    def _first_pull(self) -> Any:
+        self._is_new = False
+        sampling, so_far = self._sampling, self.trail.so_far
+        if so_far.first_draws is None:
+            so_far.first_draws = sampling.draws()
+            if not self._resumed:
+                self._note_deal()  # set_epoch() may have come since iter()
+        try:
+            pulled = next(self._iterator)
+        except StopIteration:
+            if not self._may_be_spent:
+                raise
+            self._iterator = self._open()
+            pulled = next(self._iterator)
+        if self.count == 0 and so_far.deal is None and not sampling.is_stream:
+            self.first_keys = digest(pulled)
+            so_far.first_keys = so_far.first_keys if self._resumed else self.first_keys
+        self._is_stateful = not isinstance(sampling.core, RankSampler) and any(
+            map(protocol.is_stateful, (sampling.core, *self._opened) if self._opened else ())
+        )
+        return pulled
+
+    def _anchor(self, pulled: Any) -> None:
+        sampling = self._sampling
+        # A short batch has seen the sampler's end, where its state may have started over.
+        if not sampling.batches_core or len(pulled) == sampling.sampler.batch_size:
+            taken = self._snapshots.take(sampling.core, self._opened[0])
+            if taken is not None:
+                self.trail.anchors.append((self.count, taken))
+
+
+def hands_of(core: RankSampler, deal: Deal) -> list[dealing.Hand]:
+    ranks = range(deal.ranks)
+    return deal.hands or [[(rank, deal.offset, core._length(deal.ranks, rank))] for rank in ranks]
+
+
+def batching_of(core: RankSampler, batch_size: int | None, drop_last: bool) -> dealing.Batching:
+    return dealing.Batching(batch_size or 1, drop_last, core._evens_ranks)
+
+
+def dealt(sampling: Sampling, deal: Deal, first: int) -> Iterator[Any]:
+    """This rank's batches from the `first` on, without going through those before."""
+    core = sampling.core
+    batching = batching_of(core, sampling.batch_size, sampling.drop_last)
+    hands = hands_of(core, deal)
+    sizes = list(map(dealing.size, hands))
+    held, count = sizes[core.rank], batching.counts(sizes)[core.rank]
+    rest = dealing.cut(hands[core.rank], batching.taken(held, count, first), held)
+    keys = itertools.chain.from_iterable(
+        itertools.islice(core._order(deal.seed, deal.epoch, deal.ranks, rank, start), stop - start)
+        for rank, start, stop in rest
+    )
+    for size in batching.sizes(held, count, first):
+        yield list(itertools.islice(keys, size)) if sampling.batched else next(keys)

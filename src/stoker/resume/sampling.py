@@ -1,0 +1,154 @@
+"""A loader's sampler with its wrappers, and the generators that they may draw from."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import pickle
+import re
+import zlib
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from stoker import ranks
+from stoker.fetching import protocol, random_state
+from stoker.rank_sampler import RankSampler
+from stoker.resume.state import Draws, Opening
+
+_WRAPPED = ("batch_sampler", "_batch_sampler", "sampler", "_sampler")
+_RANK_NAMES = (("rank", "num_replicas"), ("process_index", "num_processes"))
+_EPOCH = re.compile(r"_?(cur(rent)?_)?epoch(_(count|counter|id|idx|index|num))?")
+_DEEPEST = 8
+_SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_TORCHS = (*_SHUFFLING, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
+TORCH = "<torch>"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Not through getattr, which wrappers pass on to what they wrap."""
+    return getattr(value, "__dict__", {})
+
+
+def _chain(sampler: Any) -> list[Any]:
+    """Innermost first."""
+    chain = [sampler]
+    while len(chain) < _DEEPEST:
+        own = _attributes(chain[0])
+        inner = [own.get(name) for name in _WRAPPED]
+        inner.append(_attributes(own.get("dataset")).get("_sampler"))  # Lightning's wrapper
+        found = next((one for one in inner if hasattr(type(one), "__iter__")), None)
+        if found is None:
+            break
+        chain.insert(0, found)
+    return chain
+
+
+class Sampling:
+    def __init__(self, sampler: Any, generator: Any, *, batched: bool, is_stream: bool) -> None:
+        """`sampler` is the batch sampler, if there is batching."""
+        self.sampler, self._generator = sampler, generator
+        self.batched, self.is_stream = batched, is_stream
+        self.batches_core = batched and type(sampler) is data.BatchSampler
+        self.core = sampler.sampler if self.batches_core else sampler
+        self.chain = [] if is_stream else _chain(sampler)
+        by_key = self.batches_core or not batched
+        own_order = isinstance(self.core, RankSampler) and (
+            type(self.core).__iter__.__module__.startswith("stoker.")
+        )
+        self.can_deal = by_key and own_order
+        # These give the same order again from the same seeds, however they are interrupted.
+        self.is_known = is_stream or self.can_deal or (by_key and type(self.core) in _TORCHS)
+
+    @property
+    def name(self) -> str:
+        """The innermost sampler's, whatever the number of ranks."""
+        return type(self.chain[0]).__name__.removeprefix("Split") if self.chain else ""
+
+    @property
+    def batch_size(self) -> int | None:
+        sizes = (_attributes(one).get("batch_size") for one in (self.sampler, *self.chain[::-1]))
+        return next((size for size in sizes if type(size) is int), None) if self.batched else None
+
+    @property
+    def drop_last(self) -> bool:
+        return self.batched and bool(_attributes(self.sampler).get("drop_last"))
+
+    def split(self) -> ranks.Ranks | None:
+        """The rank whose share it gives, if it splits by rank."""
+        for member in self.chain[::-1]:
+            if isinstance(member, RankSampler):
+                return ranks.Ranks(member.rank, member.num_replicas)
+            for names in _RANK_NAMES:
+                own, total = map(_attributes(member).get, names)
+                if type(own) is int and type(total) is int:
+                    return ranks.Ranks(own, total)
+        return None
+
+    def generators(self, *, all_globals: bool = False) -> dict[str, Any]:
+        found = random_state.global_generators()
+        if self.is_known and not all_globals:
+            shuffles = type(self.core) in _SHUFFLING and self.core.generator is None
+            found = {TORCH: found[TORCH]} if shuffles or self._generator is None else {}
+        if self._generator is not None:
+            found["generator"] = self._generator
+        for depth, member in enumerate(self.chain):
+            for name, value in _attributes(member).items():
+                if random_state.is_generator(value) and value is not self._generator:
+                    found[f"sampler {depth}.{name}"] = value
+        return found
+
+    def draws(self, *, all_globals: bool = False) -> Draws:
+        generators = self.generators(all_globals=all_globals)
+        return {name: random_state.get_state(found) for name, found in generators.items()}
+
+    def set_draws(self, draws: Draws) -> None:
+        for name, generator in self.generators(all_globals=True).items():
+            if name in draws:
+                random_state.set_state(generator, draws[name])
+
+    def origins(self) -> dict[str, int]:
+        """Equal on ranks that are seeded alike, until the sampler's generators are drawn from."""
+        globals_ = random_state.global_generators()
+        return {
+            name: _origin(torch.default_generator if name in globals_ else generator)
+            for name, generator in self.generators(all_globals=True).items()
+        }
+
+    def epochs(self) -> dict[tuple[int, str], int]:
+        found = {}
+        for depth, member in enumerate(self.chain):
+            if isinstance(member, RankSampler):
+                found[depth, "epoch"], found[depth, "seed"] = member._upcoming()[0], member.seed
+                continue
+            for name, value in _attributes(member).items():
+                if type(value) is int and _EPOCH.fullmatch(name):
+                    found[depth, name] = value
+        return found
+
+    def set_epochs(self, epochs: dict[tuple[int, str], int]) -> None:
+        for (depth, name), value in epochs.items():
+            member = self.chain[depth] if depth < len(self.chain) else None
+            if isinstance(member, RankSampler) and name == "epoch":
+                member._move_to(value, 0)
+            elif name in _attributes(member):
+                setattr(member, name, value)
+
+    def opening(self) -> Opening:
+        states = {}
+        for depth, member in enumerate(() if self.is_known else self.chain):
+            if not isinstance(member, RankSampler) and protocol.is_stateful(member):
+                with contextlib.suppress(Exception):  # many have no state before their first pass
+                    states[depth] = copy.deepcopy(protocol.snapshot(member).own)
+        return Opening(self.epochs(), states, self.draws())
+
+    def load_states(self, states: dict[int, list[Any]]) -> None:
+        for depth, member in enumerate(self.chain):
+            protocol.load(member, copy.deepcopy(states.get(depth, [])))
+
+
+def _origin(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    return zlib.crc32(pickle.dumps(random_state.get_state(generator)))
