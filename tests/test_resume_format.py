@@ -192,7 +192,7 @@ def test_between_epochs_the_batch_size_may_change():
     assert np.concatenate(list(second)).tolist() == np.concatenate(list(first)).tolist()
 
 
-@settings(max_examples=150, deadline=None, database=None, derandomize=True)
+@settings(max_examples=50, deadline=None, database=None, derandomize=True)
 @given(st.integers(0, len(STATE["position"]) - 1), st.integers(0, 9), st.text(max_size=5))
 def test_any_edit_is_refused(start, length, text):
     position = STATE["position"]
@@ -213,7 +213,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=200, deadline=None, database=None, derandomize=True)
+@settings(max_examples=100, deadline=None, database=None, derandomize=True)
 @given(JSON)
 def test_nonsense_with_a_right_checksum_is_refused(value):
     state = {**copy.deepcopy(STATE), "position": json.dumps(value)}

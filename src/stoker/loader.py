@@ -172,6 +172,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._record.iterators.add(iterator)
         return iterator
 
+    def check_worker_number_rationality(self) -> None:
+        if self._options.executor == "local":  # it counts this machine's cores
+            super().check_worker_number_rationality()
+
     def _subject(self) -> Subject:
         extra, observer = self._options, self._record.meter.observer
         batched = self.batch_sampler is not None
@@ -259,6 +263,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             iterator._shutdown_workers()
         torch_private.forget_iterator(self)
         self._record.free_slabs()
+        self._record.lessons.idle_actors.close()
         self._record.event_loops.close()
 
     def __enter__(self: _Loader) -> _Loader:

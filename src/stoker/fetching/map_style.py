@@ -18,7 +18,7 @@ from stoker.fetching.job import Job, Order
 from stoker.fetching.lanes import Lanes, TaskLanes, ThreadLanes
 from stoker.fetching.parts import Part, PartWriter
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
-from stoker.fetching.rows import allocate_privately
+from stoker.fetching.rows import Rows, allocate_privately
 from stoker.fetching.seeding import identify_sample
 from stoker.scheduling import seeds
 from stoker.transport import packing
@@ -94,6 +94,14 @@ class MapFetcher(Fetcher):
             return types.MethodType(read, dataset)
         return functools.partial(operator.getitem, dataset)
 
+    def _row_writer(self) -> Read | None:
+        """Asked of the type, since a wrapper may forward attributes but change the samples."""
+        offer = inspect.getattr_static(type(self._job.dataset), "_stoker_read_into", None)
+        if offer is None or not isinstance(self._rows, Rows):
+            return None
+        read_into = offer(self._job.dataset)
+        return None if read_into is None else self._rows.filled_by(read_into)
+
     def _load_together(self, order: Order) -> None:
         read_all = self._job.dataset.__getitems__
 
@@ -125,7 +133,7 @@ class MapFetcher(Fetcher):
             try:
                 plain = self._job.on_error == "raise" and (seeder is None or seeder.is_idle)
                 if plain and self._lanes is None:
-                    self._load_plainly(order, self.stopwatch.timed(read))
+                    self._load_plainly(order, self.stopwatch.timed(self._row_writer() or read))
                 else:
                     self._load_carefully(order, read, self._lanes)
             except IsAsync:

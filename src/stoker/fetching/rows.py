@@ -108,6 +108,20 @@ class Rows:
         self._visit(samples, index, (), row)
         return bool(self._columns)
 
+    def filled_by(self, read_into: Callable[..., Any]) -> Callable[[Any], Any]:
+        """Reads samples in order, each writing its uint8 pixels straight into its row."""
+        free: list[torch.Tensor] = []
+
+        def next_row(shape: tuple[int, ...]) -> torch.Tensor:
+            if not free:
+                column = empty(self._allocate, (self._capacity, *shape), torch.uint8)
+                self._column_of_row[column.data_ptr()] = column
+                free.extend(reversed(column.unbind()))
+            row = free.pop()
+            return row if row.shape == shape else row.new_empty(shape)
+
+        return lambda key: read_into(key, next_row)
+
     def _visit(self, holder: Any, key: Any, path: tuple[Any, ...], row: int) -> None:
         if _references(holder, key) != _ONLY_HOLDER:
             return

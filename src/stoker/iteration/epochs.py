@@ -22,7 +22,7 @@ from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.resume.adaptation import Resumption
 from stoker.resume.bookmark import Bookmark
-from stoker.resume.pulls import Pulls, Trail
+from stoker.resume.pulls import Pulls, Trail, any_left
 from stoker.resume.state import State
 from stoker.scheduling import seeds
 from stoker.workers.ladder import WorkersUnusable
@@ -87,7 +87,8 @@ class Epochs:
         settings, sampling, state = self.settings, self.settings.sampling, resumption.state
         assert state.within is not None and state.base_seed is not None
         draws = {**sampling.draws(all_globals=True), **(state.draws if undisturbed else {})}
-        epochs = sampling.epochs()
+        epochs, deal = sampling.epochs(), state.within.deal
+        delivered = min(state.within.pending, default=state.within.given)
         self._base_seed = state.base_seed
         self.feed = feeds.open_feed(settings, self._record, state.base_seed, state)
         try:
@@ -95,11 +96,8 @@ class Epochs:
             self._shuffle = mistakes.check_shuffle(settings.sampler, self._record)
             if not (settings.job.is_stream or self._orders.catch_up()):
                 mistakes.warn_of_other_order(self._record)
-            if (
-                state.within.deal is not None
-                and sampling.core._upcoming()[0] <= state.within.deal.epoch
-            ):
-                sampling.core._use_up(state.within.deal.epoch)
+            if deal is not None and sampling.core._upcoming()[0] <= deal.epoch:
+                sampling.core._use_up(deal.epoch)
             self._mark.batches, self._mark.turn = state.batches, state.turn
             sampling.set_draws(draws)
             self._start_feed()
@@ -109,11 +107,11 @@ class Epochs:
         with contextlib.suppress(StopIteration):
             for _ in range(resumption.discard):
                 self.feed.next()
-        if self._mark.batches:
-            moved = {
-                name: now for name, now in epochs.items() if state.opening.epochs.get(name) != now
-            }
-            self._epochs_after = {} if state.within.deal is not None else moved
+        if deal is not None:
+            # A rank may have nothing left of an epoch that others have yet to finish.
+            self._epochs_after = None if any_left(sampling, deal, delivered) else {}
+        elif self._mark.batches:
+            self._epochs_after = dict(epochs.items() - state.opening.epochs.items())
 
     def _prepare(self, pulls: Pulls, base_seed: int) -> None:
         settings, record = self.settings, self._record

@@ -353,6 +353,7 @@ class ParallelFeed:
         if self._stager is not None:
             self._stager.close()
         self._pool.close()
+        self._ladder.close(keep=complete and not self._settings.persistent)
         for number in list(self._batches):
             self._drop(number)
         # Buffers wait for the next epoch, but nothing stays behind after a break or an error.

@@ -69,7 +69,8 @@ class Record:
         meter = self.meter
         seconds = meter.waited + meter.step
         processes = [process for iterator in list(self.iterators) for process in iterator._workers]
-        pids = [] if self.start_method == "ray" else [p.pid for p in processes]
+        remote = self.start_method == "ray"
+        sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
         return Stats(
             batches=meter.batches,
             restarts=self.restarts,
@@ -83,7 +84,7 @@ class Record:
             wait_fraction=meter.waited / seconds if seconds else 0.0,
             stages=meter.stages(),
             slowest=list(meter.slowest),
-            worker_memory=[size for size in map(memory.private_bytes, pids) if size is not None],
+            worker_memory=[size for size in sizes if size is not None],
         )
 
     def has_warned(self, topic: str) -> bool:

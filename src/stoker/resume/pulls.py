@@ -191,6 +191,11 @@ def batching_of(core: RankSampler, batch_size: int | None, drop_last: bool) -> d
     return dealing.Batching(batch_size or 1, drop_last, core._evens_ranks)
 
 
+def any_left(sampling: Sampling, deal: Deal, batches: int) -> bool:
+    batching = batching_of(sampling.core, sampling.batch_size, sampling.drop_last)
+    return batches < max(batching.counts([*map(dealing.size, hands_of(sampling.core, deal))]))
+
+
 def dealt(sampling: Sampling, deal: Deal, first: int) -> Iterator[Any]:
     """This rank's batches from the `first` on, without going through those before."""
     core = sampling.core
