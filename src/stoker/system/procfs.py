@@ -8,6 +8,7 @@ import platform
 import stat
 import threading
 import time
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FORKED_WITHOUT_EXEC = 0x40
 _STACK_READ = 1024
 _MOST_LOOKS = 40
+_BYSTANDER = "stoker-sampler"
 
 
 def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
@@ -42,9 +44,12 @@ def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
         for task in Path(f"/proc/{pid}/task").iterdir():
             if int(task.name) == ignoring:
                 continue
-            if not is_endless_private_wait((task / "syscall").read_text(), futex_call):
-                return None
+            syscall = (task / "syscall").read_text()
             status = dict(line.split(":", 1) for line in (task / "status").read_text().splitlines())
+            if status["Name"].strip() == _BYSTANDER:
+                continue
+            if not is_endless_private_wait(syscall, futex_call):
+                return None
             if not status["State"].strip().startswith("S"):
                 return None
             switches[int(task.name)] = sum(
@@ -53,6 +58,72 @@ def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
     except (OSError, KeyError, ValueError):
         return None
     return switches or None
+
+
+def become_bystander() -> None:
+    """Mark the calling thread as one that never wakes another, and so cannot end a deadlock."""
+    with contextlib.suppress(OSError):
+        Path("/proc/thread-self/comm").write_text(_BYSTANDER)
+
+
+def own_threads() -> list[int]:
+    try:
+        return list(map(int, os.listdir("/proc/self/task"))) if on_linux_route() else []
+    except OSError:
+        return []
+
+
+class ThreadTimes:
+    """Reads the seconds that a thread of this process has spent on a core, and waiting for one.
+
+    Without /proc, the first is the whole process's and the second is 0.
+    """
+
+    def __init__(self, thread: int) -> None:
+        self._descriptor: int | None = None
+        self._last = 0.0, 0.0
+        # As pthread_getcpuclockid makes it. Unlike the file, it includes the current time slice.
+        self._clock = (~thread << 3) | 6
+        if on_linux_route():
+            with contextlib.suppress(OSError):
+                self._descriptor = os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
+                weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def __call__(self) -> tuple[float, float]:
+        if self._descriptor is None:
+            return time.process_time(), 0.0
+        with contextlib.suppress(OSError, IndexError, ValueError):  # the thread has ended
+            queued = int(os.pread(self._descriptor, 64, 0).split()[1]) / 1e9
+            self._last = time.clock_gettime(self._clock), queued
+        return self._last
+
+
+def waits_for_thread(thread: int) -> bool:
+    """Whether a thread of this process is in a futex wait, as it is while a native pool works."""
+    try:
+        call = Path(f"/proc/self/task/{thread}/syscall").read_text().split()[0]
+    except (OSError, IndexError):
+        return False
+    return call == str(_FUTEX_CALL.get(platform.machine()))
+
+
+def allocated_bytes() -> int | None:
+    """This process's resident memory that is backed by no file and no shared buffer."""
+    try:
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    except (OSError, ValueError):
+        return None
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
+def unshared_bytes() -> int | None:
+    """Of `allocated_bytes`, those that a fork has made or copied. It takes milliseconds."""
+    try:
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {name: int(size) * 1024 for name, size, _ in map(str.split, lines)}
+        return max(0, sizes["Private_Dirty:"] - sizes.get("Pss_Shmem:", 0))
+    except (OSError, ValueError, KeyError):
+        return None
 
 
 def open_regular_files() -> list[int]:

@@ -1,0 +1,19 @@
+"""What each of the script's interpreters does once it has imported torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import stoker
+
+
+def activate(settings: dict[str, Any]) -> None:
+    try:
+        stoker.install(**settings["defaults"])
+    except (TypeError, ValueError) as error:
+        raise SystemExit(f"stoker: {error}") from None
+    if settings["doctor"] is not None:
+        from stoker.doctor.folder import Folder
+        from stoker.doctor.inside import probe
+
+        probe.attach(Folder(**settings["doctor"]))

@@ -1,0 +1,1 @@
+"""From a recording to a report, with no process, clock or file."""

@@ -1,0 +1,1 @@
+"""A report for a terminal, a program, a browser or Perfetto."""

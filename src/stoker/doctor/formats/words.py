@@ -1,0 +1,51 @@
+"""Wording that the terminal and the page share."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+from stoker.doctor.report import Finding, Kind, LoaderReport
+
+_HEADINGS: dict[str, tuple[Kind, ...]] = {
+    "Where it is stuck": ("hang",),
+    "Memory": ("memory",),
+    "Where the time goes": ("line", "transform", "transfer", "slow-samples", "oversubscription"),
+    "Errors": ("error",),
+    "Hazards": ("repeats", "hazard"),
+    "Repaired by stoker": ("repair",),
+    "What to change": ("advice",),
+}
+_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+def sections(loader: LoaderReport) -> list[tuple[str, list[Finding]]]:
+    grouped = (
+        (heading, [finding for finding in loader.findings if finding.kind in kinds])
+        for heading, kinds in _HEADINGS.items()
+    )
+    return [(heading, findings) for heading, findings in grouped if findings]
+
+
+def gain(finding: Finding) -> str:
+    if finding.gain is None:
+        return ""
+    how = "measured in a trial" if finding.measured else "an estimate"
+    return f"{finding.gain:.1f}x as fast ({how})"
+
+
+def causes(loader: LoaderReport) -> str:
+    if loader.verdict in ("not-bottleneck", "hang"):
+        return ""
+    shares = [f"{cause} {part:.0%}" for cause, part in loader.wait_by_cause.items() if part >= 0.03]
+    return f"The wait: {', '.join(shares)}" if shares else ""
+
+
+def visible(text: object, *, keep: str = "\n") -> str:
+    """Escape sequences, and whatever else would act on a terminal or reorder text, as escapes."""
+
+    def escape(found: re.Match[str]) -> str:
+        hidden = found[0] not in keep and unicodedata.category(found[0]) in _INVISIBLE
+        return found[0].encode("unicode_escape").decode() if hidden else found[0]
+
+    return re.sub(r"[^ -~]", escape, str(text))

@@ -1,0 +1,1 @@
+"""What runs in the script's processes. Only this part of the doctor imports torch."""

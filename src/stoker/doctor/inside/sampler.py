@@ -1,0 +1,180 @@
+"""Looks at what the threads that work for a loader are doing."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from stoker.doctor.inside import stacks
+from stoker.doctor.records import Frame, Stage, Tick
+from stoker.fetching import progress
+from stoker.fetching.lanes import TaskLanes
+from stoker.fetching.progress import Phase
+from stoker.system import procfs
+
+Frames = dict[int, FrameType]
+
+_STAGES: dict[int, Stage] = {
+    Phase.STARTING: "start",
+    Phase.WORKER_INIT: "start",
+    Phase.OPENING_STREAM: "start",
+    Phase.SAMPLE: "sample",
+    Phase.GETITEMS: "batch",
+    Phase.COLLATE: "collate",
+    Phase.PACKING: "pack",
+}
+_MOST_THREADS = 8  # looked at in one tick
+_NAMED_AFTER = 0.2
+_units = itertools.count()
+
+
+class _Sight(NamedTuple):
+    stage: Stage
+    position: int
+    frames: list[Frame]
+    boundary: FrameType | None
+
+    @property
+    def true_stage(self) -> Stage:
+        copying = self.stage == "sample" and stacks.is_copying(self.boundary)
+        return "collate" if copying else self.stage
+
+
+class Clock:
+    """A thread's time on a core and in the queue for one, while it is inside the loader."""
+
+    def __init__(self) -> None:
+        self.thread, self.native = threading.get_ident(), threading.get_native_id()
+        self._read = procfs.ThreadTimes(self.native)
+        # One value, since the sampler's thread reads it: the totals, and the reading at entry.
+        self._state: tuple[float, float, tuple[float, float] | None] = 0.0, 0.0, None
+
+    def enter(self) -> None:
+        self._state = *self._state[:2], self._read()
+
+    def leave(self) -> None:
+        self._state = *self.totals(), None
+
+    def totals(self) -> tuple[float, float]:
+        cpu, queued, entry = self._state
+        if entry is None:
+            return cpu, queued
+        now = self._read()
+        return cpu + now[0] - entry[0], queued + now[1] - entry[1]
+
+
+class Watch:
+    """One loader's work in one process."""
+
+    def __init__(
+        self, loader: str, pid: int, worker: int | None, number_stack: Callable[[list[Frame]], int]
+    ) -> None:
+        self.loader, self.pid, self.worker = loader, pid, worker
+        self.cells: memoryview | None = None  # None in the training process, if workers load
+        self.active = worker is not None
+        self.starting = False  # the loop is in iter()
+        self.clock = Clock()
+        self._number_stack = number_stack
+        self._counted = 0.0, 0.0
+        self._units: dict[Any, tuple[int, float]] = {}
+        self._queues: dict[int, float] = {}
+
+    def follow_this_thread(self) -> None:
+        if self.clock.thread != threading.get_ident():
+            self.clock, self._counted = Clock(), (0.0, 0.0)
+
+    def look(self, threads: Frames, now: float, seconds: float, process_cpu: float) -> list[Tick]:
+        """Stacks are read first: each system call lets the other threads move on."""
+        cells, clock = self.cells, self.clock
+        stage = None if cells is None else _STAGES.get(cells[progress.PHASE])
+        task = 0 if cells is None else cells[progress.TASK]
+        frames, boundary = stacks.below_loader(threads.get(clock.thread))
+        position = 0 if cells is None else cells[progress.POSITION]
+        by_cpu = helped = False
+        if stage is None:
+            if self.worker is not None:
+                return []
+            by_cpu = not any(frame.users for frame in frames)
+            stage = "receive" if by_cpu or stacks.is_copying(boundary) else "loop"
+        stage = "start" if self.starting else stage
+        sights = [_Sight(stage, position, frames, boundary)]
+        if cells is not None and (lanes := progress.in_flight(cells)):
+            sights, helped = self._lanes(threads, lanes, boundary), True
+        elif stacks.waits_for_threads(frames) and not by_cpu:
+            helpers = self._helpers(threads)
+            sights = [
+                _Sight(stage, position, frames + each, boundary) for each in helpers
+            ] or sights
+            helped = True
+        keys = [self._identify(task, sight, now) for sight in sights]
+        self._units = {name: self._units[name] for name, _ in keys}
+        totals = clock.totals()
+        cpu, queued = totals[0] - self._counted[0], totals[1] - self._counted[1]
+        self._counted = totals
+        if by_cpu:  # the rest of the loader's own time is its wait for workers
+            seconds = min(seconds, cpu)
+        elif process_cpu - cpu > seconds / 8 and (helped or procfs.waits_for_thread(clock.native)):
+            cpu, queued = process_cpu, min(queued + self._helpers_queued(), 2 * process_cpu)
+        share = 1 / len(sights)
+        return [
+            Tick(
+                self.loader,
+                self.pid,
+                self.worker,
+                now,
+                seconds,
+                sight.true_stage,
+                self._units[name][0],
+                sight.position,
+                self._number_stack(sight.frames),
+                cpu * share,
+                queued * share,
+                share,
+                key,
+            )
+            for sight, (name, key) in zip(sights, keys, strict=True)
+        ]
+
+    def _identify(self, task: int, sight: _Sight, now: float) -> tuple[Any, Any]:
+        name = id(self.cells), task, sight.stage, sight.position
+        _, since = self._units.setdefault(name, (next(_units), now))
+        if sight.stage != "sample" or now - since < _NAMED_AFTER:
+            return name, None
+        return name, stacks.plain(stacks.local_of_loader(sight.boundary, "key"))
+
+    def _lanes(
+        self, threads: Frames, lanes: list[tuple[int, int]], fetching: FrameType | None
+    ) -> list[_Sight]:
+        runner = stacks.local_of_loader(fetching, "lanes")
+        sights = []
+        for position, thread in lanes[:_MOST_THREADS]:
+            awaiting = runner.suspended_frames(position) if isinstance(runner, TaskLanes) else []
+            if awaiting:
+                sights.append(
+                    _Sight("sample", position, stacks.of_suspended(awaiting), awaiting[0])
+                )
+            else:
+                sights.append(_Sight("sample", position, *stacks.below_loader(threads.get(thread))))
+        return sights
+
+    def _helpers(self, threads: Frames) -> list[list[Frame]]:
+        """The threads of the dataset's own that its loading thread may be waiting for."""
+        others = (top for thread, top in threads.items() if thread != self.clock.thread)
+        found = (stacks.below_loader(top) for top in others)
+        working = (frames for frames, ours in found if ours is None and stacks.is_at_work(frames))
+        return list(itertools.islice(working, _MOST_THREADS))
+
+    def _helpers_queued(self) -> float:
+        before, others = self._queues, {threading.get_native_id(), self.clock.native}
+        threads = sorted(set(procfs.own_threads()) - others)[-_MOST_THREADS:]
+        self._queues = {thread: procfs.ThreadTimes(thread)()[1] for thread in threads}
+        return sum(max(0.0, now - before.get(thread, now)) for thread, now in self._queues.items())
+
+
+def others_cpu() -> float:
+    """The process's CPU time, without the calling thread's."""
+    return time.process_time() - time.thread_time()

@@ -1,0 +1,107 @@
+"""Reads the stacks of running threads."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+from stoker.doctor import places
+from stoker.doctor.records import Frame
+from stoker.errors import show
+
+_MOST_FRAMES = 64
+_TRANSFORM_METHODS = ("__call__", "forward")
+_COPYING = tuple(
+    places.PACKAGE + part
+    for part in ("transport", f"fetching{os.sep}rows.py", f"fetching{os.sep}parts.py")
+)
+_THREADING = tuple(
+    places.STANDARD_LIBRARY + part
+    for part in ("threading.py", "queue.py", "concurrent", f"multiprocessing{os.sep}pool.py")
+)
+_IDLE_HELPERS = ("_worker", "worker", "wait", "get", "put", "select")
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _describe(frame: FrameType) -> Frame:
+    code, transform = frame.f_code, ""
+    line = frame.f_lineno or code.co_firstlineno
+    if code.co_name in _TRANSFORM_METHODS and code.co_argcount:
+        owner = frame.f_locals.get(code.co_varnames[0])
+        transform = "" if owner is None else type(owner).__name__
+    return Frame(code.co_filename, line, code.co_name, places.is_users(code.co_filename), transform)
+
+
+def below_loader(top: FrameType | None) -> tuple[list[Frame], FrameType | None]:
+    """The frames that the loader has called, outermost first, and the loader's innermost.
+
+    What lies above is the training loop, and in a forked worker all of its parent's stack.
+    """
+    frames: list[Frame] = []
+    for frame in outwards(top):
+        if places.is_loaders(frame.f_code.co_filename):
+            return frames[::-1], frame
+        if len(frames) < _MOST_FRAMES:
+            frames.append(_describe(frame))
+    return frames[::-1], None
+
+
+def of_suspended(frames: list[FrameType]) -> list[Frame]:
+    return [_describe(f) for f in frames if not places.is_loaders(f.f_code.co_filename)]
+
+
+def of_users(top: FrameType | None) -> list[Frame]:
+    frames = [f for f in outwards(top) if places.is_users(f.f_code.co_filename)]
+    return [_describe(frame) for frame in reversed(frames[:_MOST_FRAMES])]
+
+
+def of_traceback(trace: TracebackType | None) -> list[Frame]:
+    places_passed = [(f.f_code, line) for f, line in traceback.walk_tb(trace)][-_MOST_FRAMES:]
+    return [
+        Frame(code.co_filename, line or 0, code.co_name, places.is_users(code.co_filename))
+        for code, line in places_passed
+    ]
+
+
+def is_copying(boundary: FrameType | None) -> bool:
+    """Rows move into the batch between one sample and the next."""
+    return boundary is not None and boundary.f_code.co_filename.startswith(_COPYING)
+
+
+def waits_for_threads(frames: list[Frame]) -> bool:
+    return bool(frames) and frames[-1].file.startswith(_THREADING)
+
+
+def is_at_work(frames: list[Frame]) -> bool:
+    """Of a thread that the dataset has started."""
+    innermost = frames[-1] if frames else None
+    return innermost is not None and (innermost.users or innermost.function not in _IDLE_HELPERS)
+
+
+def local_of_loader(boundary: FrameType | None, name: str) -> Any:
+    """The innermost variable of that name among the loader's own frames."""
+    for frame in outwards(boundary):
+        if not places.is_loaders(frame.f_code.co_filename):
+            break
+        # The stopwatch's wrapper calls whatever it passes on a key, even a stream.
+        if name in frame.f_code.co_varnames and frame.f_code.co_name != "timed_read":
+            return frame.f_locals.get(name)
+    return None
+
+
+def plain(key: Any) -> Any:
+    """A sample's index as JSON can hold it."""
+    if key is None or type(key) is int or (type(key) is str and len(key) < 200):
+        return key
+    try:
+        return int(key.__index__())
+    except Exception:
+        return show(key)

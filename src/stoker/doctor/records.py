@@ -1,0 +1,187 @@
+"""What the script's processes record. Times are time.monotonic()'s, which they all share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+_Record = TypeVar("_Record")
+
+Stage = Literal[
+    "start",  # iter(), a worker's start, worker_init_fn, iter(dataset)
+    "sample",
+    "batch",  # __getitems__
+    "collate",
+    "pack",
+    "receive",  # the training process takes a batch over
+    "loop",  # the user's code in the training process: a sampler, or batch_transform
+]
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    users: bool  # not from Python, stoker or an installed package
+    transform: str = ""  # the class of the object that is being called
+
+
+class Function(NamedTuple):
+    """One of the user's, which the dataset, collate_fn or worker_init_fn can reach."""
+
+    file: str
+    first: int
+    last: int
+    name: str
+
+
+class Loader(NamedTuple):
+    """A loader at its first iter()."""
+
+    loader: str  # what the other records call it
+    pid: int
+    rank: int | None
+    dataset: str
+    site: list[Frame]  # where it was made, outermost first
+    arguments: dict[str, Any]
+    length: int | None  # in batches
+    cores: int
+    is_stream: bool = False
+    splits_itself: bool = False  # it asks which worker it is in
+    stateful: str = ""  # why more workers or threads might change its samples
+    side_effect: str = ""  # why loading extra samples might do harm
+    shares_handles: bool = False  # threads would
+    pools: tuple[str, ...] = ()  # native thread pools that were running before the fork
+    functions: tuple[Function, ...] = ()
+
+
+class Made(NamedTuple):
+    """A loader was constructed, though it may never be used."""
+
+    site: list[Frame]
+
+
+class Call(NamedTuple):
+    loader: str
+    began: float
+    ended: float
+    kind: Literal["iter", "batch", "end", "open"]  # "end" gave no batch; "open" never returned
+    step_cpu: float = 0.0  # used by the training process since its call before
+
+
+class Work(NamedTuple):
+    """A batch, or a part of one."""
+
+    loader: str
+    pid: int
+    worker: int | None
+    began: float
+    seconds: float
+    collate: float
+    pack: float
+    samples: int
+    size: int
+    typical: float  # seconds of its median sample
+    slowest: list[tuple[float, Any]]  # seconds and index
+
+
+class Stack(NamedTuple):
+    pid: int
+    number: int
+    frames: list[Frame]  # outermost first
+
+
+class Tick(NamedTuple):
+    """One look at a process that was working for a loader. It stands for the time since the last.
+
+    `cpu` and `queued` hold all that was used since the last tick, so only their sums are exact.
+    """
+
+    loader: str
+    pid: int
+    worker: int | None
+    ended: float
+    seconds: float
+    stage: Stage
+    unit: int  # stays the same for as long as one sample, or one stage of a batch, lasts
+    position: int
+    stack: int
+    cpu: float
+    queued: float  # ready to run, while the cores were taken
+    share: float = 1.0  # below 1 where several samples were in flight
+    key: Any = None  # the sample's index, once it has lasted a while
+
+
+class Vitals(NamedTuple):
+    loader: str  # empty for a training process
+    pid: int
+    worker: int | None
+    at: float
+    allocated: int  # resident bytes that no file or shared buffer backs, inherited ones included
+    private: int  # of those, the bytes that no other process shares
+    busy_threads: int
+
+
+class Holding(NamedTuple):
+    """A container that the dataset reaches, seen while the process's memory grew."""
+
+    loader: str
+    pid: int
+    at: float
+    path: str
+    kind: str
+    length: int
+
+
+class Note(NamedTuple):
+    """A repair, a warning or an exception of the loader's."""
+
+    loader: str
+    at: float
+    topic: str
+    message: str
+    frames: list[Frame]
+
+
+class Crash(NamedTuple):
+    pid: int
+    summary: str
+    frames: list[Frame]
+
+
+class Dump(NamedTuple):
+    """Where a process's main thread stood when it was stopped. It needs no GIL."""
+
+    pid: int
+    frames: list[Frame]
+
+
+class Trial(NamedTuple):
+    loader: str
+    changes: dict[str, Any]  # none for the baseline
+    epochs: list[float]  # seconds that each would take in full
+    failure: str = ""
+    idle_cores: float | None = None  # of the machine's, just before it
+
+
+class Ending(NamedTuple):
+    how: Literal["exited", "deadline", "interrupted"]
+    status: int | None = None  # if it exited: negative for a signal
+    seconds: float = 0.0  # since it was started
+
+
+KINDS = Loader, Made, Call, Work, Stack, Tick, Vitals, Holding, Note, Crash, Dump, Trial
+
+
+@dataclass
+class Recording:
+    records: list[Any]
+    ending: Ending
+    sources: dict[str, list[str]] = field(default_factory=dict)  # the lines of each file named
+
+    def of(self, kind: type[_Record]) -> list[_Record]:
+        return [record for record in self.records if type(record) is kind]
+
+    def source(self, file: str, line: int) -> str:
+        lines = self.sources.get(file, [])
+        return lines[line - 1].strip() if 0 < line <= len(lines) else ""

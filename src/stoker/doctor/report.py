@@ -1,0 +1,125 @@
+"""What the doctor concludes. Every string in it may come from the user's program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Verdict = Literal[
+    "cpu", "io", "stragglers", "transfer", "startup", "memory", "hang", "not-bottleneck"
+]
+Kind = Literal[
+    "hang",
+    "error",
+    "memory",
+    "line",
+    "transform",
+    "transfer",
+    "slow-samples",
+    "oversubscription",
+    "repeats",
+    "hazard",
+    "repair",
+    "advice",
+]
+SpanKind = Literal["step", "wait", "startup", "load", "slow", "transfer", "stuck"]
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+class Sample(NamedTuple):
+    key: Any
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    message: str
+    place: Place | None = None
+    callers: tuple[Place, ...] = ()  # the user's lines above it, innermost first
+    share: float | None = None  # of the time spent loading
+    samples: tuple[Sample, ...] = ()
+    code: str = ""
+    gain: float | None = None  # times the loop's speed in this run
+    measured: bool = False
+
+
+class Span(NamedTuple):
+    lane: int | None  # a worker's number, or None for the training process
+    began: float
+    ended: float
+    kind: SpanKind
+    label: str = ""
+
+
+@dataclass
+class LoaderReport:
+    dataset: str
+    place: Place | None
+    rank: int | None
+    pid: int
+    arguments: dict[str, Any]
+    verdict: Verdict
+    summary: str
+    wait_fraction: float
+    wait_by_cause: dict[str, float]  # shares of the wait
+    seconds: float
+    batches: int
+    samples: int
+    slowest: list[Sample]
+    findings: list[Finding]
+    spans: list[Span] = field(default_factory=list)
+    memory: dict[tuple[int | None, int], list[tuple[float, int]]] = field(default_factory=dict)
+    """Times and bytes, by worker and pid."""
+
+    @property
+    def title(self) -> str:
+        names = ("batch_size", "num_workers")
+        given = ", ".join(f"{name}={self.arguments[name]}" for name in names)
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return f"DataLoader({self.dataset}, {given}){rank}"
+
+    @property
+    def figures(self) -> str:
+        rate = self.samples / self.seconds if self.seconds else 0
+        return f"{count(self.batches, 'batch')} in {duration(self.seconds)}, {rate:,.0f} samples/s"
+
+
+@dataclass
+class Report:
+    script: str
+    outcome: Literal["finished", "stopped", "interrupted", "failed"]
+    exit_status: int | None
+    notes: list[str]
+    loaders: list[LoaderReport]
+
+    @property
+    def failed(self) -> bool:
+        """A script that a loader's deadlock has ended was diagnosed, not failed."""
+        explained = any(loader.verdict == "hang" for loader in self.loaders)
+        return not self.loaders or (self.outcome == "failed" and not explained)
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.2g} ms"
+
+
+def size(count: float) -> str:
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
