@@ -4,7 +4,7 @@ Run `python -m benchmarks.cluster --help` from the repository's root. The actors
 or else a cluster that stoker starts on this machine.
 
 Each run is a process of its own, so local workers never share the cores with Ray's servers.
-Contenders take turns. A run has a warm-up epoch, in which the cluster and the actors start, and
+Contenders take turns. A run has a short warm-up epoch, in which the cluster and the actors start,
 then timed epochs, from `iter()` to the end. Workers are not persistent unless the name says so. The
 loop sums every batch, and the sums of Ray's workers must equal those of the local ones.
 """
@@ -26,7 +26,7 @@ from benchmarks import datasets, report
 from benchmarks.photos import write_jpegs
 from benchmarks.readers import contest
 
-PHOTOS, PHOTO_BATCH, PHOTO_TARGET = 2048, 128, 0.8
+PHOTOS, PHOTO_BATCH, PHOTO_TARGET = 1536, 128, 0.8
 LATENCY, SAMPLES_PER_ACTOR, LATENCY_BATCH = 0.02, 128, 16
 ACTORS = (1, 2, 4, 8)
 NEAR_LINEAR = 0.85
@@ -61,13 +61,15 @@ def photo_run(folder: Path, executor: Any) -> dict[bool, tuple[float, list[float
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dataset = datasets.AugmentedPhotos(folder, PHOTOS)
-    loader = stoker.DataLoader(dataset, PHOTO_BATCH, True, num_workers=2, executor=executor)
-    persistent = stoker.DataLoader(
-        dataset, PHOTO_BATCH, True, num_workers=2, executor=executor, persistent_workers=True
-    )
+    keys: list[int] = []
+    options = {"sampler": keys, "num_workers": 2, "executor": executor}
+    loader = stoker.DataLoader(dataset, PHOTO_BATCH, **options)
+    persistent = stoker.DataLoader(dataset, PHOTO_BATCH, persistent_workers=True, **options)
     found = {}
     for each in (loader, persistent):
+        keys[:] = range(4 * PHOTO_BATCH)
         epoch(each)
+        keys[:] = torch.randperm(PHOTOS).tolist()
         found[each.persistent_workers] = epoch(each)
     loader.close()
     persistent.close()

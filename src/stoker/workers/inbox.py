@@ -38,6 +38,10 @@ class Inbox:
                 self._current.reserved = work.shared.reserved
         return work
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._work)
+
     def look(self) -> None:
         """Take in what has arrived, without waiting."""
         self._receive(0)

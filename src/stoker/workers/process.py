@@ -91,6 +91,9 @@ class WorkerProcess(forks.ForkAware):
         self.wait_for_exit(time.monotonic() + 1)
         return Death(*coroner.explain(self.process.exitcode), self.last_words())
 
+    def silence(self) -> None:
+        return None
+
     def spare_sigterm(self, spares: bool) -> None:
         self.cells[SPARES_SIGTERM] = spares
 

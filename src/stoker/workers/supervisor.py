@@ -225,7 +225,14 @@ class Supervisor:
             for seat in busy:
                 in_sample = seat.worker.activity().phase in (Phase.SAMPLE, Phase.GETITEMS)
                 if in_sample and self._watch(seat).stalled >= timeout:
-                    self._recover(seat, Cause.TIMED_OUT, headline + self._stall_report(seat))
+                    self._time_out(seat, headline)
+
+    def _time_out(self, seat: Seat, headline: str) -> None:
+        activity, report = seat.worker.activity(), headline + self._stall_report(seat)
+        if (death := seat.worker.silence()) is not None:
+            self._relocate(seat, death)
+        elif seat.worker.activity() == activity:
+            self._recover(seat, Cause.TIMED_OUT, report)
 
     def _stall_report(self, seat: Seat, *, suspended: bool = False) -> str:
         what = f"has made no progress for {self._watch(seat).stalled:.1f} s"

@@ -55,6 +55,9 @@ class Worker(Protocol):
     def exit_descriptors(self) -> list[int]:
         """Readable once it has ended. Without any, the end of the channel tells."""
 
+    def silence(self) -> Death | None:
+        """What it comes to, if its whole machine did not answer the last `stack_dump`."""
+
     def is_alive(self) -> bool: ...
     def is_suspended(self) -> bool: ...
     def activity(self) -> Activity: ...

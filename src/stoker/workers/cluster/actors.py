@@ -25,6 +25,7 @@ class Actor:
     ) -> None:
         self.session, self.node = session, node
         self._group = getattr(strategy, "placement_group", None)
+        self.has_started = False
         self._numbers = itertools.count()
         self._handle = _host_class().options(num_cpus=share, scheduling_strategy=strategy).remote()
         _living.add(self)
@@ -73,7 +74,7 @@ def create(session: Session, count: int) -> list[Actor]:
     if session.is_own_cluster:  # where, as with local workers, there is always room
         return [crowd_in(session) for _ in range(count)]
     ray = import_ray()
-    has_others = any(actor.session == session for actor in list(_living))
+    has_others = any(actor.session is session for actor in list(_living))
     total, deadline = ray.cluster_resources().get("CPU", 0), time.monotonic() + _TO_FREE
     while (free := ray.available_resources().get("CPU", 0)) < min(count, total):
         if has_others or time.monotonic() > deadline:
@@ -83,7 +84,9 @@ def create(session: Session, count: int) -> list[Actor]:
     if share is not None and (group := _reserve(count, share)) is not None:
         strategy = _strategies().PlacementGroupSchedulingStrategy
         return [Actor(session, strategy(group, place), share) for place in range(count)]
-    if has_others:  # a training and a validation loader take turns
+    if has_others and placement.cpu_share(
+        count, total
+    ):  # a training and a validation loader take turns
         return [crowd_in(session) for _ in range(count)]
     raise RuntimeError(
         f"The Ray cluster has no room for {count} DataLoader workers: {free:g} of its {total:g} "

@@ -62,9 +62,9 @@ class Crew:
 
     def start(self, identities: Sequence[Identity]) -> list[Worker]:
         data, libraries = shipment.pack(self._job)
-        self._surroundings = Surroundings.here(libraries)
         self._session = session.connect()
         self._session.check_reachable()
+        self._surroundings = Surroundings.here(libraries, ray_sends_code=self._session.sends_code)
         self._shipped = session.import_ray().put(data)
         started: list[Worker] = []
         try:

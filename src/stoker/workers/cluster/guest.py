@@ -28,6 +28,7 @@ class Sealed(NamedTuple):
     """A message may hold keys of the user's classes, which the host must not need to know."""
 
     message: bytes
+    is_result: bool = False
     slab: SlabUse | None = None
     spans: Sequence[packing.Span] = ()
 
@@ -50,7 +51,7 @@ class _SealingChannel(Channel):
             sealed = Sealed(packing.pack(message).inline or b"")
             if isinstance(message, Result):
                 spans = getattr(message.outcome, "spans", ())
-                sealed = sealed._replace(slab=message.slab, spans=spans)
+                sealed = sealed._replace(is_result=True, slab=message.slab, spans=spans)
             message = sealed
         super().post(message, file)
 

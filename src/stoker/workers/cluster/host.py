@@ -6,6 +6,7 @@ GIL for ever, and can start the next one in milliseconds.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import linecache
 import queue
@@ -32,6 +33,8 @@ from stoker.workers.process import WorkerProcess
 from stoker.workers.worker import Death
 
 _SLABS = 2  # one is filled while the other is sent; they pass from worker to worker
+_LONGEST_CALL = 5.0  # seconds; an actor that is asked to exit waits for its calls
+_LAST_TO_GO = 0.5
 _WEIGHING_INTERVAL = 5.0  # seconds; reading a process's private memory takes milliseconds
 
 
@@ -55,12 +58,14 @@ class Host:
         self._bell.ring()
 
     def news(self) -> list[Any]:
-        """Waits until there is some. Each call shows that the last one's answer has arrived."""
+        """Waits a while for some. Each call shows that the last one's answer has arrived."""
         self._received = self._fetched
         self._bell.ring()
-        items = [self._news.get()]
-        while not self._news.empty():
-            items.append(self._news.get())
+        items = []
+        with contextlib.suppress(queue.Empty):
+            items.append(self._news.get(timeout=_LONGEST_CALL))
+            while True:
+                items.append(self._news.get_nowait())
         self._fetched += len(items)
         return items
 
@@ -189,7 +194,7 @@ class _Stay:
         return True
 
     def _pass_on(self, sealed: guest.Sealed) -> None:
-        self._unanswered -= 1
+        self._unanswered -= sealed.is_result
         pieces = []
         if sealed.slab is not None:
             slab = self._slabs[sealed.slab.slab]
@@ -227,6 +232,9 @@ class _Stay:
     def _end(self) -> None:
         worker = self._worker
         death = worker.examine(self._coroner)
+        if not self._stopping and worker.process.exitcode in (-9, -15):  # SIGKILL, SIGTERM
+            # If the whole node is going down, that should be the news, and no sample be blamed.
+            time.sleep(_LAST_TO_GO)
         self._report(letters.Progress(self._cells()))
         worker.dispose()
         lifeline.kill(self._children)

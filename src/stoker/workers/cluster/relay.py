@@ -121,9 +121,16 @@ class Relay:
             elif self._errors:
                 raise self._errors.popleft()
             elif not ready:
-                self._check_session()
-                if self.begun is None and self._actor.has_lost_its_place():
-                    self.death = self._loss("its node has gone")
+                self._look_around()
+
+    def _look_around(self) -> None:
+        self._check_session()
+        if not self._actor.has_started:
+            if self._actor.has_lost_its_place():
+                self.death = self.loss("It had not started yet.")
+        elif self._inbox.has_work:
+            # An answer that lies on a dead node is awaited for long. A new call fails at once.
+            self._tell([])
 
     def _check_session(self) -> None:
         if not self._actor.session.is_open:
@@ -155,7 +162,7 @@ class Relay:
                 self.cells[: len(item.cells) // 8] = memoryview(item.cells).cast("q")
                 self.progress = item
             elif isinstance(item, letters.Begun):
-                self.begun, self._actor.node = item, item.node
+                self.begun, self._actor.node, self._actor.has_started = item, item.node, True
             elif isinstance(item, letters.Weight):
                 self.private_bytes = item.private_bytes
             elif isinstance(item, letters.Stack):
@@ -199,16 +206,21 @@ class Relay:
         if not self._actor.session.is_open:
             cause = "ray.shutdown() was called. Close the loader first."
             return Death("has lost its cluster", cause, hopeless=True)
-        cannot_start = isinstance(error, kinds.RayTaskError | kinds.RuntimeEnvSetupError)
-        if cannot_start or getattr(error, "actor_init_failed", False):
+        # A call also raises when its node's object store has just gone.
+        raised = isinstance(error, kinds.RayTaskError) and not self._actor.has_started
+        if (
+            (raised and not isinstance(getattr(error, "cause", None), kinds.RayError | OSError))
+            or isinstance(error, kinds.RuntimeEnvSetupError)
+            or getattr(error, "actor_init_failed", False)
+        ):
             return Death("cannot start", f"{_NEEDS}\n{error}", hopeless=True)
         if isinstance(error, kinds.RayError):
-            return self._loss(" ".join(str(error).split()))
+            return self.loss("Ray says: " + " ".join(str(error).split()))
         trace = "".join(traceback.format_exception(error))
         return Death("cannot go on", f"Its results cannot be taken in.\n{trace}", hopeless=True)
 
-    def _loss(self, reason: str) -> Death:
-        cause = f"Its node went down or ran out of memory, or the actor was killed. Ray: {reason}"
+    def loss(self, reason: str) -> Death:
+        cause = f"Its node went down or ran out of memory, or the actor was killed. {reason}"
         return Death("was lost with its Ray actor", cause, lost_with=self._actor.node or "")
 
 

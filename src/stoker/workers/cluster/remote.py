@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import signal
 import time
@@ -57,6 +56,7 @@ class RemoteWorker:
         self.started = time.monotonic()
         self._actor: Actor | None = actor
         self._on_end = on_end
+        self._answers = True
         self.channel, theirs = Channel.pair()
         self._relay = Relay(actor, theirs, begin, job)
         self.process = RemoteProcess(self._relay)
@@ -102,11 +102,17 @@ class RemoteWorker:
         relay = self._relay
         while not relay.stacks.empty():  # answers that came too late
             relay.stacks.get()
+        self._answers = True
         if relay.begun is not None:
             relay.send(letters.DumpStack())
-            with contextlib.suppress(queue.Empty):
+            try:
                 return relay.stacks.get(timeout=_TO_ANSWER)
+            except queue.Empty:
+                self._answers = False
         return ""
+
+    def silence(self) -> Death | None:
+        return None if self._answers else self._relay.loss("It no longer answers.")
 
     def examine(self, coroner: Coroner) -> Death:
         assert self._relay.death is not None  # it is set before the channel ends

@@ -8,13 +8,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
+import math
 import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from concurrent import futures
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from stoker.system.forks import ProcessLock
@@ -31,6 +34,7 @@ _LOCAL_ENVIRONMENT = {
 
 _connecting = ProcessLock()
 _latest: Session | None = None
+_attempt: futures.Future[None] | None = None
 
 
 def import_ray() -> Any:
@@ -44,10 +48,12 @@ def import_ray() -> Any:
         ) from error
 
 
-class Session(NamedTuple):
+@dataclass(eq=False)
+class Session:
     identity: tuple[str, str]
     pid: int
     is_own_cluster: bool
+    _failed_at: float = -math.inf
 
     @property
     def is_open(self) -> bool:
@@ -55,10 +61,19 @@ class Session(NamedTuple):
         return self.pid == os.getpid() and _identity() == self.identity
 
     @property
+    def sends_code(self) -> bool:
+        environment = import_ray().get_runtime_context().runtime_env
+        return bool(environment.get("working_dir") or environment.get("py_modules"))
+
+    @property
     def is_reachable(self) -> bool:
+        """A failure is remembered for a moment, so that each of many actors does not wait."""
+        if time.monotonic() - self._failed_at < _TO_ANSWER:
+            return False
         try:
             self.check_reachable()
         except (ConnectionError, RuntimeError):
+            self._failed_at = time.monotonic()
             return False
         return True
 
@@ -105,25 +120,28 @@ def _initialise(address: str) -> None:
     A local cluster dies with the thread that started it. And on the main thread Ray would take
     over SIGTERM, and wait for a cluster without a limit.
     """
-    if address == "auto":
-        address = import_ray()._private.services.get_ray_address_from_environment(address, None)
-    if address != "local":
-        _check_answers(address)
-    outcome: futures.Future[None] = futures.Future()
-
-    def run() -> None:
-        try:
-            _call_init(address)
-        except BaseException as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-            threading.Event().wait()
-
-    threading.Thread(target=run, name="stoker-ray", daemon=True).start()
-    if not futures.wait([outcome], _TO_CONNECT).done:
+    global _attempt
+    if _attempt is None or _attempt.done():  # otherwise Ctrl-C has cut the last wait short
+        if address == "auto":
+            address = import_ray()._private.services.get_ray_address_from_environment(address, None)
+        if address != "local":
+            _check_answers(address)
+        _attempt = futures.Future()
+        arguments = address, _attempt
+        threading.Thread(target=_hold, args=arguments, name="stoker-ray", daemon=True).start()
+    if not futures.wait([_attempt], _TO_CONNECT).done:
         raise _unreachable(address, f"ray.init() has not returned in {_TO_CONNECT:.0f} s")
-    outcome.result()
+    _attempt.result()
+
+
+def _hold(address: str, outcome: futures.Future[None]) -> None:
+    try:
+        _call_init(address)
+    except BaseException as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(None)
+        threading.Event().wait()
 
 
 def _call_init(address: str) -> None:
@@ -134,7 +152,8 @@ def _call_init(address: str) -> None:
         if address != "local":
             ray.init(address, logging_level=logging.ERROR)
             return
-        stack.enter_context(_environment(_LOCAL_ENVIRONMENT | _own_token()))
+        os.environ.update(_own_token())  # for good, as Ray remembers it after a shutdown
+        stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
         stack.enter_context(_set(private.ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Even with no dashboard and no usage reports, this server asks clouds' metadata services.
         stack.enter_context(_set(private.node.Node, "start_api_server", lambda *_, **__: None))

@@ -16,7 +16,7 @@ import torch
 from stoker import torch_private
 from stoker.audit import graph, provisions
 from stoker.audit.rules import BUILD_PER_WORKER
-from stoker.errors import add_note
+from stoker.errors import add_note, warn
 from stoker.fetching import diagnosis
 from stoker.fetching.job import Job
 from stoker.transport import by_value, packing
@@ -39,6 +39,12 @@ def pack(job: Job) -> tuple[Bytes, list[str]]:
             f"With executor='ray' the dataset, collate_fn and worker_init_fn reach the workers as "
             f"a pickle, but {culprit}, which cannot be pickled ({error}).\nFix: {BUILD_PER_WORKER}"
         ) from error
+    if pickler.met_shared_memory:
+        warn(
+            "The dataset holds a tensor in shared memory. With executor='ray' each worker gets a "
+            "copy when it starts, so later writes are not seen elsewhere.\nFix: If it is only "
+            "read, hold a clone() of it. Otherwise send the changing values in the sampler's keys."
+        )
     pickler.dump(named)
     pickler.dump(dict(pickler.by_value))
     return np.frombuffer(stream.getbuffer(), np.uint8), _libraries(pickler.modules)
@@ -93,6 +99,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.by_value: dict[int, Any] = {}
+        self.met_shared_memory = False
         self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
@@ -100,6 +107,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is torch.TypedStorage and torch_private.untyped(value).device.type == "cpu":
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            self.met_shared_memory |= value.is_shared()
             return packing.reduce_storage(value) if value.size() else (torch.UntypedStorage, (0,))
         if (module := _module_of(value)) is None:
             return NotImplemented

@@ -19,7 +19,8 @@ _PACKAGE = os.path.dirname(errors.__file__) + os.sep
 class Surroundings(NamedTuple):
     """The environment is left out: it describes one machine, and may hold secrets."""
 
-    path: list[str]
+    early_path: list[str]  # what comes before the standard library
+    late_path: list[str]
     folder: str | None
     package: str  # where stoker lies
     libraries: list[str]
@@ -27,14 +28,19 @@ class Surroundings(NamedTuple):
     blas_threads: int
 
     @classmethod
-    def here(cls, libraries: list[str]) -> Surroundings:
+    def here(cls, libraries: list[str], *, ray_sends_code: bool) -> Surroundings:
+        """If Ray sends a working directory, a node's folder of the same name must not hide it."""
         folder, path = None, [entry for entry in sys.path if os.path.isabs(entry)]
         with contextlib.suppress(OSError):
             folder, path = os.getcwd(), list(map(os.path.abspath, sys.path))
+        standard = os.path.dirname(os.__file__)
+        early = path.index(standard) if standard in path else 0
+        if ray_sends_code:
+            folder, early = None, 0
         pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
         threads = max((pool["num_threads"] for pool in pools), default=1)
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-        return cls(path, folder, _PACKAGE, libraries, dtype, threads)
+        return cls(path[:early], path[early:], folder, _PACKAGE, libraries, dtype, threads)
 
     def import_libraries(self) -> None:
         """In the host, so that only its first worker waits for them. The worker reports errors."""
@@ -47,7 +53,7 @@ class Surroundings(NamedTuple):
         if self.folder is not None:
             with contextlib.suppress(OSError):
                 os.chdir(self.folder)
-        sys.path += [entry for entry in self.path if entry not in sys.path]
+        sys.path[:] = dict.fromkeys([*self.early_path, *sys.path, *self.late_path])
         importlib.invalidate_caches()
         torch.set_default_dtype(getattr(torch, self.default_dtype))
 
