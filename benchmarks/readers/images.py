@@ -10,9 +10,9 @@ import torch
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-import stoker
 from benchmarks.photos import write_jpegs
 from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from stoker import DataLoader
 from stoker.readers import DecodeBatch, Images, Normalize
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -24,7 +24,7 @@ def photos(folder: Path, runs: int) -> None:
 
 
 def large_photos(folder: Path, runs: int) -> None:
-    write_photos(folder, 16, 256, (2000, 1500), tiles=4)
+    write_photos(folder, 16, 512, (2000, 1500), tiles=4)
     _on_cpu(folder, runs, (2000, 1500), batch_size=16, target=4)
 
 
@@ -47,7 +47,7 @@ def gpu_photos(folder: Path, runs: int) -> None:
     def ours(encoded: bool) -> float:
         dataset = Images(folder, 224, "random", flip=True)
         steps = transforms.Compose([DecodeBatch(), Normalize()] if encoded else [Normalize()])
-        loader = partial(stoker.DataLoader, device="cuda", batch_transform=steps)
+        loader = partial(DataLoader, device="cuda", batch_transform=steps)
         return on_gpu(loader, dataset.encoded() if encoded else dataset)
 
     theirs = partial(torch.utils.data.DataLoader, pin_memory=True)
@@ -78,9 +78,7 @@ def _on_cpu(folder: Path, runs: int, size: Any, batch_size: int, target: float) 
     def ours(as_float: bool) -> float:
         dataset = Images(folder, 224, "random", flip=True)
         last = Normalize(MEAN, STD) if as_float else None
-        return rate(
-            lambda: stoker.DataLoader(dataset, batch_transform=last, **options), len(dataset)
-        )
+        return rate(lambda: DataLoader(dataset, batch_transform=last, **options), len(dataset))
 
     contenders = {
         "ImageFolder, float": partial(theirs, True),

@@ -10,8 +10,8 @@ from typing import Any
 import lmdb
 import torch
 
-import stoker
 from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from stoker import DataLoader
 from stoker.readers import LmdbShards
 
 SHARDS, BATCH = 10, 256
@@ -53,7 +53,7 @@ def slow_shards(folder: Path, runs: int) -> None:
         reader = LmdbShards(root, _number)
         sampler = reader.sampler() if shuffle else None
         times = []
-        for _ in stoker.DataLoader(reader, BATCH, sampler=sampler, num_workers=WORKERS):
+        for _ in DataLoader(reader, BATCH, sampler=sampler, num_workers=WORKERS):
             times.append(time.perf_counter())
             time.sleep(STEP_SECONDS)
         # The loop is running once every worker has given a batch.
@@ -90,7 +90,7 @@ def slow_records(folder: Path, runs: int) -> None:
 
         def batches() -> Any:
             options = {"sampler": reader.sampler(), "num_workers": "auto", "threads": "auto"}
-            for batch in stoker.DataLoader(reader, BATCH, **options):
+            for batch in DataLoader(reader, BATCH, **options):
                 seen.extend(batch.tolist())
                 yield batch
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-import stoker
 from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from stoker import DataLoader
 from stoker.readers import Video
 
 WIDTH, HEIGHT = 640, 360
@@ -109,7 +109,7 @@ def frames(folder: Path, runs: int, gop: int = 30) -> None:
         video = Video(path)
         options = {"batch_size": BATCH, "num_workers": WORKERS}
         sampler = video.sampler(shuffle=False, **options) if stretches else None
-        return rate(lambda: stoker.DataLoader(video, sampler=sampler, **options), FRAMES)
+        return rate(lambda: DataLoader(video, sampler=sampler, **options), FRAMES)
 
     contenders = {
         "cv2, a seek per frame": seek_per_frame,
@@ -169,7 +169,7 @@ def _clips(path: str, runs: int) -> None:
 
     contenders = {
         "torchcodec": with_torchcodec,
-        "Video": partial(ours, stoker.DataLoader),
+        "Video": partial(ours, DataLoader),
         "decord": with_decord,
         "Video in torch's loader": partial(ours, torch.utils.data.DataLoader),
     }

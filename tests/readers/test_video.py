@@ -112,6 +112,22 @@ def test_the_sampler_seeks_at_most_once_a_block(path, monkeypatch, shuffle, most
     assert 1 <= len(seeks) <= most
 
 
+def test_a_workers_share_of_an_ordered_epoch_needs_one_decoder(path):
+    video, before = Video(path), psutil.Process().num_fds()
+    for index in [*range(10), *range(30, 40), *range(60, 70), 90]:
+        video[index]
+    assert psutil.Process().num_fds() - before == 1
+
+
+def test_two_stretches_read_in_turns_keep_a_decoder_each(path, monkeypatch):
+    seeks, seek = [], Decoder._seek
+    monkeypatch.setattr(Decoder, "_seek", lambda self, key: (seeks.append(key), seek(self, key)))
+    video = Video(path)
+    for index in video.sampler(False, batch_size=8, num_workers=2):
+        video[index]
+    assert len(seeks) <= 3
+
+
 def test_many_files_keep_few_open(path):
     links = [path.with_name(f"link{number}.mp4") for number in range(40)]
     for link in links:

@@ -12,6 +12,7 @@ from stoker.readers.video_pixels import Converter, Picture
 from stoker.readers.video_spares import Spares
 
 MOST_OPEN = 12
+_LONG_RUN = 8
 
 
 class _Seat:
@@ -54,6 +55,7 @@ class DecoderPool:
         self._lock = threading.Lock()
         self._served = threading.Condition(self._lock)
         self._seats: list[_Seat] = []  # the least recently chosen first
+        self._run = 0  # clips in a row that have each followed the one before
         self._spares = Spares()
         # PyAV's containers are in cycles, so their files would stay open until a collection.
         weakref.finalize(self, _close_all, self._seats, self._spares).atexit = False
@@ -75,6 +77,7 @@ class DecoderPool:
             except BaseException:
                 # Its queue will stop at this ticket, so nobody else may join it.
                 self._seats.remove(seat)
+                self._run = 0
                 raise
         try:
             return seat.read(path, index, frames)
@@ -89,6 +92,8 @@ class DecoderPool:
         if seat is None or seat.path != path or seat.booked.start + frames.step != frames.start:
             seat = self._choose(path, index, frames)
             self._seats[:] = [*(other for other in self._seats if other is not seat), seat]
+            self._run = 0
+        self._run += 1
         seat.path, seat.booked = path, frames
         return seat
 
@@ -103,6 +108,11 @@ class DecoderPool:
         ]
         if behind:
             return max(behind, key=lambda seat: seat.booked[0])
+        if self._run >= _LONG_RUN:
+            # Reading in order, past what other workers have read: its decoder is done with.
+            last = self._seats[-1]
+            if last.path == path and last.booked[0] < frames[0] and last.tickets == last.served:
+                return last
         if len(self._seats) < MOST_OPEN:
             return _Seat(self._size, self._gray, self._spares)
         return min(self._seats, key=lambda seat: seat.tickets - seat.served)
