@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.utils.data
 
-import stoker
 from benchmarks.loaders import BASELINE, SUBJECT
+from stoker import DataLoader
 
 
 @dataclass
@@ -41,7 +41,7 @@ def torch_loader(**settings: Any) -> Setup:
 
 
 def stoker_loader(*, one_thread: bool = True, **settings: Any) -> Setup:
-    return _data_loader(SUBJECT, stoker.DataLoader, settings, one_thread)
+    return _data_loader(SUBJECT, DataLoader, settings, one_thread)
 
 
 def plain_loop(*, one_thread: bool) -> Setup:

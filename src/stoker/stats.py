@@ -29,6 +29,8 @@ class Stats:
     """ "fork", "spawn", "forkserver", "ray", or "none" when loading in the training process."""
     start_reason: str = ""
     """Why workers were started that way, or not at all."""
+    threads: int = 1
+    """Samples loaded at once in a worker, as "auto" last chose."""
     samples: int = 0
     """Samples delivered."""
     seconds: float = 0.0
@@ -59,6 +61,7 @@ class Stats:
             "restarts": self.restarts,
             "errors": len(self.errors),
             "workers": self.workers,
+            "threads": self.threads,
             "worker_memory": sum(self.worker_memory),
             "start_method": self.start_method,
             "start_reason": self.start_reason,
@@ -77,7 +80,8 @@ class Stats:
             "Loop": stages("startup", "wait", "batch_transform", "step"),
             "Loading": stages("load", "collate", "transfer", "cpu"),
             "Slowest": ", ".join(slowest),
-            "Workers": f"{self.workers}, start method {self.start_method}. {self.start_reason}",
+            "Workers": f"{self.workers}, threads {self.threads}, "
+            f"start method {self.start_method}. {self.start_reason}",
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
             "Faults": f"{self.restarts} restarts, {len(self.errors)} samples skipped or replaced",

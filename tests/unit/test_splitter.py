@@ -65,3 +65,12 @@ def test_a_worker_gets_enough_to_last_through_a_step_and_little_while_the_loop_w
     splitter.stepped(1)
     assert samples_held(splitter, waiting=False) >= 100
     assert samples_held(splitter, waiting=True) < 10
+
+
+def test_parts_grow_as_workers_crowd_the_cores():
+    sizes = []
+    for cores in (64, 2):
+        splitter = Splitter(cores)
+        splitter.worked(1, 0.005)
+        sizes.append(splitter.part_size(256, 32))
+    assert sizes[0] < sizes[1] < 256

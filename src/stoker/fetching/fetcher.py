@@ -24,7 +24,7 @@ from stoker.fetching.progress import PHASE, Phase
 from stoker.fetching.rows import Allocate, Rows
 from stoker.fetching.seeding import SampleRng, Seeder
 from stoker.fetching.tensor_dataset import is_plain_subset
-from stoker.fetching.timing import Stopwatch
+from stoker.fetching.timing import Stopwatch, Timing
 from stoker.scheduling import seeds
 
 # An exit is no way for a sample to end: it would pass for the end of the epoch, or of the program.
@@ -87,6 +87,15 @@ class Fetcher:
     def _identify(self, order: Order) -> tuple[int, ...]:
         """The seed of stoker.rng() for what is being loaded now."""
         raise NotImplementedError
+
+    @property
+    def threads(self) -> int:
+        return 1
+
+    def lap(self, began: float, seconds: float, pack_seconds: float = 0.0) -> Timing:
+        """Ends the timing of the latest batch."""
+        collate_seconds, slowest = self.stopwatch.lap(seconds)
+        return Timing(began, collate_seconds, pack_seconds, len(self.keys), slowest, self.threads)
 
     def forget(self) -> None:
         self.samples, self.keys, self.dropped, self._rows = [], (), [], None

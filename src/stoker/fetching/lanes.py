@@ -7,21 +7,14 @@ import contextlib
 import contextvars
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from stoker.fetching.job import Threads
+from stoker.fetching.job import Job
 from stoker.fetching.progress import FIRST_LANE, LANES
-from stoker.scheduling.climber import Climber
-
-_MOST_AUTO = 256
-_SHORTEST_ROUND = 0.004
-_LONGEST_RUN = 0.5  # seconds, so that a wrong count does not last through a long batch
+from stoker.scheduling.pacer import Pacer
 
 
 class Lane:
@@ -59,20 +52,22 @@ class _Run:
 
 
 class Lanes:
-    def __init__(self, cells: memoryview, threads: Threads, cores: float) -> None:
+    def __init__(self, cells: memoryview, job: Job) -> None:
         self._cells = cells
-        self._climber = Climber(1, _MOST_AUTO, cores, stride=8) if threads == "auto" else None
-        self._count = 1 if threads == "auto" else threads
-        self._run_size = 2 if threads == "auto" else sys.maxsize
-        self._tally = np.zeros(3)  # samples, seconds, CPU seconds
+        self._pacer = Pacer(job.first_threads, job.cores) if job.threads == "auto" else None
+        self._fixed = 1 if job.threads == "auto" else job.threads
+
+    @property
+    def count(self) -> int:
+        return self._fixed if self._pacer is None else self._pacer.threads
 
     def run(self, positions: range, load: Callable[[int, Lane], Any]) -> None:
         """While the count is being tuned, a long batch goes in several runs."""
-        room = len(positions)
+        room, pacer = len(positions), self._pacer
         while positions:
-            size = max(self._run_size, 2 * self._count)
-            run, now, positions = _Run(positions[:size]), positions[:size], positions[size:]
-            count = min(self._count, len(now))
+            left = len(positions)
+            size, count = (left, min(self._fixed, left)) if pacer is None else pacer.plan(left)
+            run, positions = _Run(positions[:size]), positions[size:]
             self._open(count)
             began, cpu_began = time.perf_counter(), time.process_time()
             self._cells[LANES] = count
@@ -86,18 +81,8 @@ class Lanes:
                     raise run.errors[min(run.errors)]
                 finally:
                     run.errors = {-1: RuntimeError()}  # still stops the lanes, but holds no frames
-            self._tune(len(now), time.perf_counter() - began, time.process_time() - cpu_began, room)
-
-    def _tune(self, samples: int, seconds: float, cpu: float, room: int) -> None:
-        if self._climber is None:
-            return
-        self._tally += (samples, seconds, cpu)
-        loaded, seconds, cpu = self._tally
-        if seconds >= _SHORTEST_ROUND:
-            self._tally = np.zeros(3)
-            self._count = self._climber.observe(loaded / seconds, cpu / seconds, room)
-            settled = int(loaded / seconds * _LONGEST_RUN)
-            self._run_size = 2 if self._climber.on_trial else min(settled, 4 * self._run_size + 8)
+            if pacer is not None:
+                pacer.ran(size, time.perf_counter() - began, time.process_time() - cpu_began, room)
 
     def _open(self, count: int) -> None:
         raise NotImplementedError
@@ -112,10 +97,8 @@ class Lanes:
 class ThreadLanes(Lanes):
     """A lane is always the same thread, so what a thread has opened for itself stays in use."""
 
-    def __init__(
-        self, cells: memoryview, threads: Threads, cores: float, prepare: Callable[[], object]
-    ) -> None:
-        super().__init__(cells, threads, cores)
+    def __init__(self, cells: memoryview, job: Job, prepare: Callable[[], object]) -> None:
+        super().__init__(cells, job)
         self._prepare = prepare
         self._inboxes: list[queue.SimpleQueue[Callable[[Lane], None] | None]] = []
         self._threads: list[threading.Thread] = []
@@ -203,10 +186,8 @@ class EventLoops:
 class TaskLanes(Lanes):
     """The loop has a thread of its own, since a notebook's main thread already runs one."""
 
-    def __init__(
-        self, cells: memoryview, threads: Threads, cores: float, loops: EventLoops
-    ) -> None:
-        super().__init__(cells, threads, cores)
+    def __init__(self, cells: memoryview, job: Job, loops: EventLoops) -> None:
+        super().__init__(cells, job)
         self._loops = loops
         self._thread: threading.Thread | None = None
         self._tasks: list[tuple[Lane, asyncio.Task[None]]] = []

@@ -37,11 +37,15 @@ class MapFetcher(Fetcher):
         super().__init__(job, setting)
         self._lanes: Lanes | None = None
         if job.threads != 1:
-            self._lanes = ThreadLanes(self._cells, job.threads, job.cores, setting.prepare_thread)
+            self._lanes = ThreadLanes(self._cells, job, setting.prepare_thread)
 
     def start_epoch(self) -> None:
         self._by_tensor = tensor_dataset.applies_to(self._job)
         self._by_batch = reads_whole_batches(self._job)
+
+    @property
+    def threads(self) -> int:
+        return 1 if self._lanes is None else self._lanes.count
 
     def close(self) -> None:
         if self._lanes is not None:
@@ -138,8 +142,7 @@ class MapFetcher(Fetcher):
                     self._load_carefully(order, read, self._lanes)
             except IsAsync:
                 self.close()
-                job, loops = self._job, self._setting.event_loops
-                self._lanes = TaskLanes(self._cells, job.threads, job.cores, loops)
+                self._lanes = TaskLanes(self._cells, self._job, self._setting.event_loops)
                 continue
             except Exception:
                 if seeder is None or not seeder.went_unseeded():

@@ -19,7 +19,7 @@ from stoker.scheduling import seeds
 Reseed = Callable[[int], object]
 
 _SAMPLES_WATCHED = 32
-_CHEAP_SAMPLE = 500e-6  # seconds; for anything slower, seeding costs under 5%
+_CHEAP_SAMPLE = 500e-6  # CPU seconds; for anything slower, seeding adds under 5%
 _WORD = 0xFFFFFFFF
 
 
@@ -99,11 +99,11 @@ class Seeder:
         for reseed in self._active:
             reseed(seed)
         if self._to_watch:
-            self._marks, self._sample_began = self._take_marks(), time.perf_counter()
+            self._marks, self._sample_began = self._take_marks(), time.thread_time()
 
     def after_sample(self) -> None:
         if self._to_watch:
-            self._durations.append(time.perf_counter() - self._sample_began)
+            self._durations.append(time.thread_time() - self._sample_began)
             self._unused -= self._moved()
             self._to_watch -= 1
             if not self._to_watch:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ class Timing(NamedTuple):
     pack_seconds: float = 0.0
     samples: int = 0
     slowest: tuple[tuple[float, int], ...] = ()
+    threads: int = 1
 
 
 class Stopwatch:
@@ -46,11 +46,11 @@ class Stopwatch:
 
         return timed_read
 
-    def lap(self, began: float, seconds: float, samples: int, pack_seconds: float = 0.0) -> Timing:
-        times = self.times or []
-        slowest = heapq.nlargest(len(times) if self._watched else _SLOWEST_SENT, times)
-        timing = Timing(began, self.collate_seconds, pack_seconds, samples, tuple(slowest))
+    def lap(self, seconds: float) -> tuple[float, tuple[tuple[float, int], ...]]:
+        """After a batch that took this long: its time in collate_fn, and its slowest samples."""
+        times, collate_seconds = self.times or [], self.collate_seconds
         self._credit += seconds * _SHARE_OF_LOADING - len(times) * _COST_PER_SAMPLE
         self.times = [] if self._credit > 0 or self._watched else None
         self.collate_seconds = 0.0
-        return timing
+        times.sort(reverse=True)
+        return collate_seconds, tuple(times if self._watched else times[:_SLOWEST_SENT])

@@ -20,6 +20,7 @@ from stoker.iteration.settings import Settings
 from stoker.scheduling.splitter import Splitter
 from stoker.scheduling.tuner import MOST_WORKERS
 from stoker.scheduling.window import Window
+from stoker.system import cores
 from stoker.transport import packing
 from stoker.transport.slab import Slab
 from stoker.workers.ladder import Ladder
@@ -50,7 +51,7 @@ def _can_split(job: Job) -> bool:
 
 class SampleFeed(ParallelFeed):
     def __init__(self, settings: Settings, record: Record, base_seed: int, ladder: Ladder) -> None:
-        self._splitter = Splitter()
+        self._splitter = Splitter(cores.available())
         self._splitter.splits = _can_split(settings.job)
         super().__init__(settings, record, base_seed, ladder)
         self._task_numbers = itertools.count()

@@ -138,7 +138,7 @@ class LocalFeed:
 
     def _measure(self, order: Order, began: float, cpu_began: float) -> None:
         seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
-        timing = self._fetcher.stopwatch.lap(began, seconds, len(self._fetcher.keys))
+        timing = self._fetcher.lap(began, seconds)
         key_at = int if self._settings.job.is_stream else order.key_at
         self._record.meter.worked(self._where, seconds, cpu, timing, key_at)
         self._record.meter.samples += timing.samples

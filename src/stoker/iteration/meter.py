@@ -19,6 +19,7 @@ class Meter:
         self.batches = self.samples = 0
         self.startup = self.wait = self.batch_transform = self.step = 0.0
         self.busy = self.collate = self.transfer = self.cpu = 0.0
+        self.threads = 1
         self.slowest: list[SlowSample] = []
 
     @property
@@ -50,6 +51,7 @@ class Meter:
         """`where` is the worker's number and pid."""
         self.busy += seconds
         self.cpu += cpu
+        self.threads = timing.threads
         self.collate += timing.collate_seconds
         self.transfer += timing.pack_seconds
         for took, position in timing.slowest:

@@ -78,6 +78,7 @@ class Record:
             workers=self.workers,
             start_method=self.start_method,
             start_reason=self.start_reason,
+            threads=meter.threads,
             samples=meter.samples,
             seconds=seconds,
             rate=meter.samples / seconds if seconds else 0.0,

@@ -11,6 +11,8 @@ from stoker.workers.ladder import Ladder
 from stoker.workers.messages import Result
 from stoker.workers.pool import Pool, Seat
 
+_WARM_UP = 0.1  # seconds; a new worker's first samples are not typical
+
 
 class Scaler:
     def __init__(self, record: Record, pool: Pool, ladder: Ladder, base_seed: int) -> None:
@@ -19,6 +21,7 @@ class Scaler:
         self._pool, self._ladder, self._base_seed = pool, ladder, base_seed
         self._clocked = time.monotonic()
         self._settling = True
+        self._warm_at = 0.0
         self._idle = cores.IdleMeter()
         self._weighed: tuple[int, int] | None = None  # at this count, the bytes of a worker
 
@@ -41,7 +44,10 @@ class Scaler:
         self._pool.dismiss([seat for seat in seats if seat.leaving and not seat.tasks])
         self._record.workers = len(seats)
         if self._settling:
-            self._settling = not all(seat.takes_work or seat.leaving for seat in seats)
+            now = time.monotonic()
+            if not all(seat.takes_work or seat.leaving for seat in seats):
+                self._warm_at = now + _WARM_UP
+            self._settling = now < self._warm_at
             self._idle.since_last()
         elif self._tuner.round_is_over:
             self._resize(self._tuner.decide(self._room_for(), self._idle.since_last()))
@@ -64,6 +70,7 @@ class Scaler:
                 return
             seats += (Seat(i, w, joining=True) for i, w in zip(identities, workers, strict=True))
             self._record.workers, self._settling = len(seats), True
+            self._warm_at = time.monotonic() + _WARM_UP
 
     def _room_for(self) -> int:
         """Reading a process's private memory is slow, so it is done once for each count."""

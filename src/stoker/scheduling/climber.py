@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 
 _BUSY_ENOUGH = 0.9  # of the cores
+_CROWDED = 0.7  # from here on, more may only get in each other's way
 _SATURATED = 0.97
+_SMALLEST_STEP = 1.3  # less is lost in the noise
 _SHARE_OF_PROMISED_GAIN = 0.25  # that a step up must bring
 _HARMLESS = 0.97  # of the rate, that a step down must keep
 _LONGEST_HOLD = 64
@@ -14,13 +16,17 @@ _LONGEST_HOLD = 64
 class Climber:
     """Grows while cores idle and growing helps. A step that does not help is taken back."""
 
-    def __init__(self, start: int, most: int, cores: float, *, stride: int) -> None:
+    def __init__(
+        self, start: int, most: int, cores: float, *, stride: int, shares_a_gil: bool = False
+    ) -> None:
         self.count = start
         self._least = start
         self._most = most
         self._cores = cores
+        self._crowded = _CROWDED * (min(1.0, cores) if shares_a_gil else cores)
         self._stride = stride
         self._before: tuple[int, float] | None = None  # the last count, and the rate to beat
+        self._prefers_up = True
         self._held = 0
         self._next_hold = 1  # rounds; short at first, since one round may have been unlucky
 
@@ -28,25 +34,32 @@ class Climber:
     def on_trial(self) -> bool:
         return self._before is not None
 
+    def is_crowded(self, cores_used: float) -> bool:
+        return cores_used > self._crowded
+
     def observe(self, rate: float, cores_used: float, room: int | None = None) -> int:
         """`room` is the most that could be put to use just now."""
         before, self._before = self._before, None
+        most = min(self._most, room or self._most)
+        may_grow = cores_used < _BUSY_ENOUGH * self._cores and self.count < most
+        may_shrink = self.is_crowded(cores_used) and self.count > self._least
         if before is not None and rate < before[1]:
+            self._prefers_up = self.count < before[0]
             self.count, self._held = before[0], self._next_hold
             self._next_hold = min(4 * self._next_hold, _LONGEST_HOLD)
         elif self._held:
             self._held -= 1
-        elif cores_used < _BUSY_ENOUGH * self._cores:
-            factor = min(self._stride, self._cores / max(cores_used, 1e-6))
-            wanted = min(math.ceil(self.count * factor), self._most, room or self._most)
-            if wanted > self.count:
-                promised = min(2.0, factor, wanted / self.count) - 1
-                needed = rate * (1 + _SHARE_OF_PROMISED_GAIN * promised)
-                self._before, self.count = (self.count, needed), wanted
-        elif cores_used > _SATURATED * self._cores and self.count > self._least:
-            # Samples may have stopped waiting, as they do once a cache is warm.
+        elif may_grow and (self._prefers_up or not may_shrink):
+            factor = min(self._stride, _BUSY_ENOUGH * self._cores / max(cores_used, 1e-6))
+            wanted = min(math.ceil(self.count * max(factor, _SMALLEST_STEP)), most)
+            promised = min(2.0, wanted / self.count) - 1
+            self._before = self.count, rate * (1 + _SHARE_OF_PROMISED_GAIN * promised)
+            self.count = wanted
+        elif may_shrink:
+            # Samples may also have stopped waiting, as they do once a cache is warm.
+            step = 2 if cores_used > _SATURATED * self._cores else _SMALLEST_STEP
             self._before = self.count, rate * _HARMLESS
-            self.count = max(self._least, self.count // 2)
+            self.count = max(self._least, int(self.count / step))
         return self.count
 
     def reset_to(self, count: int) -> None:

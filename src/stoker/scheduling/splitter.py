@@ -6,13 +6,16 @@ import math
 from collections import deque
 
 _SHORTEST_PART = 0.004  # seconds; below this the messages cost more than splitting gains
+_SHORTEST_PER_WORKER = 0.0015  # since one process answers them all
+_SHORTEST_PER_CROWDING = 0.007  # for each further worker on a core, all paying for messages
 _LONGEST_PART = 0.05
 _SOCKET_BYTES_PER_SECOND = 5e8
 _MOST_SPENT_ON_SENDING = 0.1
 
 
 class Splitter:
-    def __init__(self) -> None:
+    def __init__(self, cores: float = math.inf) -> None:
+        self._cores = cores
         self._costs: deque[float] = deque(maxlen=9)  # seconds per sample
         self._steps: deque[float] = deque([0.0], maxlen=8)
         self._cost: float | None = None
@@ -34,10 +37,12 @@ class Splitter:
         parts = workers
         if self._cost is not None:
             seconds = self._cost * batch_size
-            if seconds < workers * _SHORTEST_PART:
-                parts = max(1, int(seconds / _SHORTEST_PART))
+            crowding = (workers / self._cores - 1) * _SHORTEST_PER_CROWDING
+            shortest = max(_SHORTEST_PART, workers * _SHORTEST_PER_WORKER, crowding)
+            if seconds < workers * shortest:
+                parts = max(1, int(seconds / shortest))
             else:
-                parts *= math.ceil(seconds / workers / _LONGEST_PART)
+                parts *= math.ceil(seconds / workers / max(_LONGEST_PART, 2 * shortest))
         return math.ceil(batch_size / parts)
 
     def wants_more(self, tasks: int, samples: int, *, loop_is_waiting: bool) -> bool:

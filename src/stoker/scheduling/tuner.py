@@ -13,6 +13,7 @@ _WAITING, _NOT_WAITING = 0.05, 0.02
 _HEADROOM = 1.5
 _FULLY_EMPLOYED = 0.6
 _HARDLY_COMPUTING = 0.3
+_LEFT_TO_THREADS = 0.6  # of the cores; threads can fill the rest at less cost
 
 
 @dataclass
@@ -28,8 +29,9 @@ class _Round:
 class Tuner:
     """Outlives epochs, so that short ones add up and later ones start where it left off."""
 
-    def __init__(self, cores: int) -> None:
+    def __init__(self, cores: int, *, threads_adapt: bool = False) -> None:
         self._cores = cores
+        self._threads_adapt = threads_adapt
         self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=4)
         self._round = _Round()
         self._calm_rounds = 0
@@ -76,6 +78,8 @@ class Tuner:
             # Samples that hardly compute gain from more workers even on a busy machine.
             if used > _HARDLY_COMPUTING * self._cores:
                 used = max(used, self._cores - idle_cores)
+            if self._threads_adapt and used > _LEFT_TO_THREADS * self._cores:
+                room = self.workers
             self._climber.observe(rate, used, room)
         elif self._calm_rounds >= 2:
             self._climber.reset_to(min(self.workers, needed))

@@ -201,7 +201,7 @@ class _Server:
         except BaseException as error:
             outcome = self._capture(error, self._place)
         evidence, dropped = self._witness.after_batch(ended=outcome is None), fetcher.dropped
-        samples = len(fetcher.keys)
+        timing = fetcher.lap(began, time.monotonic() - began, self._pack_seconds)
         fetcher.forget()
         self._arena = None
         use = None
@@ -212,7 +212,6 @@ class _Server:
             drawn, anchor = fetcher.drawn, None if outcome is None else fetcher.anchor()
         states = self._recorder.changes() if self._remembers_draws else {}
         seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
-        timing = fetcher.stopwatch.lap(began, seconds, samples, self._pack_seconds)
         return Result(
             load.task, outcome, use, dropped, drawn, states, evidence, seconds, cpu, timing, anchor
         )
