@@ -15,6 +15,7 @@ BENCHMARKS = {
     "frames": video.frames,
     "frames-long-gop": video.frames_long_gop,
     "clips": video.clips,
+    "clips-long-gop": video.clips_long_gop,
     "slow-shards": shards.slow_shards,
     "slow-records": shards.slow_records,
     "memory": memory.growth,

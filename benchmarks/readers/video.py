@@ -23,7 +23,7 @@ from stoker.readers import Video
 WIDTH, HEIGHT = 640, 360
 FRAMES = 6000
 BATCH = 64
-CLIP, CLIPS = 16, 128
+CLIP = 16
 _SCENE = 750
 
 
@@ -131,16 +131,14 @@ def frames_long_gop(folder: Path, runs: int) -> None:
     frames(folder, runs, gop=250)
 
 
-def clips(folder: Path, runs: int) -> None:
-    for gop in (30, 250):
-        print(f"A keyframe every {gop} frames:\n")
-        isolated(partial(write_video, folder / "video.mp4", gop))
-        _clips(str(folder / "video.mp4"), runs)
-        print()
+def clips_long_gop(folder: Path, runs: int) -> None:
+    clips(folder, runs, gop=250, count=48)
 
 
-def _clips(path: str, runs: int) -> None:
-    starts = random.Random(0).sample(range(FRAMES - CLIP), CLIPS)
+def clips(folder: Path, runs: int, gop: int = 30, count: int = 128) -> None:
+    isolated(partial(write_video, folder / "video.mp4", gop))
+    path = str(folder / "video.mp4")
+    starts = random.Random(0).sample(range(FRAMES - CLIP), count)
 
     def with_torchcodec() -> float:
         try:
@@ -165,7 +163,7 @@ def _clips(path: str, runs: int) -> None:
 
     def ours(loader: Any) -> float:
         video = Video(path, clip=CLIP)
-        return rate(lambda: loader(video, 4, sampler=starts, num_workers=WORKERS), CLIPS)
+        return rate(lambda: loader(video, 4, sampler=starts, num_workers=WORKERS), count)
 
     contenders = {
         "torchcodec": with_torchcodec,
