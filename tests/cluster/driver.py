@@ -1,4 +1,4 @@
-"""A process that runs a Ray cluster of several nodes on loopback, and the tests that need it."""
+"""A process that runs a Ray cluster of two nodes on loopback, and the tests that need it."""
 
 import contextlib
 import functools
@@ -16,8 +16,8 @@ from tests.support.leaks import running
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = 100
-# The head has no CPUs, so every batch comes from another node's object store.
-NODES, CPUS = 2, 2
+# A node that refuses connections is then given up in a second, not in twenty.
+HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
 
 cluster = None
 
@@ -46,9 +46,9 @@ def processes_of(folder):
     return [process for process in found if running(process.pid)]
 
 
-def add_node(cpus=CPUS):
+def add_node(cpus, **options):
     # A node that found a TPU would ask a metadata service about it.
-    options = {"num_gpus": 0, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
+    options |= {"num_gpus": 0, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
     return cluster.add_node(num_cpus=cpus, include_dashboard=False, no_monitor=True, **options)
 
 
@@ -59,10 +59,9 @@ def serve(connection):
     # With no dashboard and no usage reports, that server would still ask metadata services.
     with mock.patch("ray._private.node.Node.start_api_server"):
         cluster = ray.cluster_utils.Cluster(enable_token_auth=False)
-        add_node(cpus=0)
+        add_node(1, _system_config=HEALTH_CHECKS)
     try:
-        for _ in range(NODES):
-            add_node()
+        add_node(2)
         ray.init(cluster.address)
         while (request := connection.recv()) is not None:
             module, name, arguments = request

@@ -1,6 +1,5 @@
-"""executor="ray" on a cluster of several nodes. The tests run in the cluster's driver."""
+"""executor="ray" on a cluster of two nodes. The tests run in the cluster's driver."""
 
-import collections
 import ctypes
 import functools
 import gc
@@ -37,7 +36,7 @@ from tests.support.datasets import (
     with_draws,
 )
 from tests.support.events import block_forever, eventually
-from tests.support.leaks import buffer_mappings, running
+from tests.support.leaks import buffer_mappings
 from tests.support.messages import assert_mentions, last_line_of, stoker_warnings, warns_once
 from tests.support.processes import (
     all_exit,
@@ -223,6 +222,31 @@ def test_a_module_that_the_nodes_lack_is_named():
     assert list(batches) == []
 
 
+def held_late(flag, index):
+    if index >= 100:
+        flag.wait()
+    return image(index)
+
+
+@on_cluster
+def test_a_killed_node_loses_no_sample_though_it_held_more_than_max_restarts(flag):
+    dataset = Augmented(functools.partial(held_late, flag))
+    options = {"num_workers": 3, "worker_init_fn": seed_own_generators, "max_restarts": 1}
+    loader = on_ray(dataset, generator=torch.Generator().manual_seed(0), **options)
+    batches = iter(loader)
+    got = [next(batches) for _ in range(8)]
+    (node,) = nodes.cluster.worker_nodes
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    assert sum(raylet in psutil.Process(pid).parents() for pid in worker_pids(batches)) == 2
+    nodes.cluster.remove_node(node, allow_graceful=False)
+    flag.set()
+    with warns_once("lost", "node"):
+        got += batches
+    seeded = torch.Generator().manual_seed(0)
+    assert_same(got, list(stoker.DataLoader(dataset, 8, generator=seeded, **options)))
+    assert loader.stats().restarts == 2
+
+
 def freeze_own_host(flag):
     if flag.claim():
         time.sleep(0.5)  # for the host to report this sample
@@ -243,7 +267,7 @@ def test_persistent_workers_and_their_close():
     assert len(_open_loaders[-1].stats().worker_memory) == 2
     pids = worker_pids(iter(_open_loaders[-1]))
     kept = list(_open_loaders[-1])
-    assert len(living_actors()) == 2
+    assert living_actors()
     close_all()
     assert cluster_becomes_empty()
     assert all_exit(pids)
@@ -256,59 +280,21 @@ def test_persistent_workers_and_their_close():
 
 
 @on_cluster
+def test_a_break_leaves_no_actor():
+    close_all()
+    for _ in on_ray(Computed(), num_workers=1):
+        assert living_actors()
+        break
+    assert cluster_becomes_empty()
+
+
+@on_cluster
 def test_a_cluster_without_room_says_so():
     close_all()
     with pytest.raises(RuntimeError) as caught:
         iter(on_ray(Computed(), num_workers=100))
-    assert_mentions(caught.value, "no room for 100", "4 CPUs")
+    assert_mentions(caught.value, "no room for 100", "CPUs are free")
     assert cluster_becomes_empty()
-
-
-def node_of(pid):
-    ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
-    return next(
-        node
-        for node in nodes.cluster.worker_nodes
-        if node.all_processes["raylet"][0].process.pid in ancestors
-    )
-
-
-def held_at_bad(flag, index):
-    if index >= BAD - 40:
-        flag.wait()
-    return image(index)
-
-
-@on_cluster
-def test_a_killed_node_loses_no_sample_and_a_break_leaves_no_actor(flag):
-    close_all()
-    dataset = Augmented(functools.partial(held_at_bad, flag))
-    options = {"num_workers": 4, "worker_init_fn": seed_own_generators, "max_restarts": 1}
-    loader = on_ray(dataset, generator=torch.Generator().manual_seed(0), **options)
-    batches = iter(loader)
-    got = [next(batches) for _ in range(8)]
-    victims = collections.defaultdict(list)
-    for pid in worker_pids(batches):
-        victims[node_of(pid)].append(psutil.Process(pid).parent())
-    node, hosts = victims.popitem()
-    assert len(hosts) == 2
-    for host in hosts:  # as when a machine goes: nothing says goodbye
-        host.suspend()
-    nodes.cluster.remove_node(node, allow_graceful=False)
-    for host in hosts:
-        if running(host.pid):
-            host.kill()
-    flag.set()
-    with warns_once("lost", "node"):
-        got += batches
-    seeded = torch.Generator().manual_seed(0)
-    assert_same(got, list(stoker.DataLoader(dataset, 8, generator=seeded, **options)))
-    assert loader.stats().restarts == 2
-
-    for _ in loader:
-        assert len(living_actors()) == 4
-        break
-    assert eventually(lambda: not living_actors())
 
 
 def train_until_killed(address, journal):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from stoker.fetching.job import Job
 from stoker.workers.arguments import Identity
@@ -30,17 +30,18 @@ class Reserve:
             _reserves.add(self)
         self._idle.append(actor)
 
-    def take(self, count: int) -> list[Actor]:
-        """Up to `count`, its own first."""
+    def take(self, count: int, avoiding: Collection[str | None] = ()) -> list[Actor]:
+        """Up to `count`, its own first, from nodes other than those."""
         taken: list[Actor] = []
         for reserve in (self, *_reserves):
-            with contextlib.suppress(IndexError):
-                while len(taken) < count:
-                    actor = reserve._idle.pop()
-                    if actor.session.is_open:
-                        taken.append(actor)
-                    else:
-                        actor.kill()
+            for actor in list(reserve._idle):
+                if len(taken) < count and actor.node not in avoiding:
+                    with contextlib.suppress(ValueError):  # another thread was quicker
+                        reserve._idle.remove(actor)
+                        if actor.session.is_open:
+                            taken.append(actor)
+                        else:
+                            actor.kill()
         return taken
 
     def close(self) -> None:
@@ -84,6 +85,7 @@ class Crew:
         return [self._seat(self._find_actor(), identity) for identity in identities]
 
     def _find_actor(self) -> Actor:
+        self._free = self._free or self._reserve.take(1, avoiding=self._suspects)
         return self._free.pop() if self._free else actors.crowd_in(self._session, self._suspects)
 
     def _seat(self, actor: Actor, identity: Identity) -> Worker:
