@@ -30,7 +30,7 @@ class Objects(Dataset):
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def __len__(self):
-        return 20_000
+        return 200_000
 
     def __getitem__(self, index):
         with self.opener.open(f"http://127.0.0.1:{self.port}/{index}") as response:  # cause

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 class Clips(Dataset):
     def __len__(self):
-        return 20_000
+        return 200_000
 
     def __getitem__(self, index):
         time.sleep(0.001)

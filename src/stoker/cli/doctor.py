@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import os
 import sys
 import tempfile
@@ -34,10 +35,8 @@ def main(options: argparse.Namespace) -> int:
         folder = Folder(path, os.getpid(), 0.0 if options.no_trials else trial)
         environment = launch.environment(options, dataclasses.asdict(folder))
         environment["PYTHONUNBUFFERED"] = "1"  # the script may have to be killed
-        try:
-            recording = session.record(command, environment, folder, options.seconds, setup)
-        except session.CannotStart as error:
-            raise launch.UsageError(str(error)) from None
+        start = functools.partial(launch.start, command, environment)
+        recording = session.record(start, folder, options.seconds, setup)
     report = diagnosis.diagnose(recording, options.target[0])
     report.notes += [
         f"--{flag} came after the script's name, so the script got it. Flags for the doctor go "

@@ -7,11 +7,13 @@ the interpreters that the script starts: torchrun's ranks, Lightning's, and mult
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +60,22 @@ def environment(options: argparse.Namespace, doctor: Any = None) -> dict[str, st
     return {**os.environ, SETTINGS: json.dumps(settings), "PYTHONPATH": os.pathsep.join(paths)}
 
 
+def start(command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    with _starting(command):
+        return subprocess.Popen(command, env=environment)
+
+
 def become(command: list[str], environment: dict[str, str]) -> int:
     """The script takes over this process, and with it the signals and the exit status."""
-    try:
-        if sys.platform == "win32":  # where exec returns to the shell at once
-            return subprocess.call(command, env=environment)
+    if sys.platform == "win32":  # where exec returns to the shell at once
+        return start(command, environment).wait()
+    with _starting(command):
         os.execve(command[0], command, environment)
+
+
+@contextlib.contextmanager
+def _starting(command: list[str]) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UsageError(f"cannot start {command[0]!r}: {error.strerror}") from None

@@ -61,6 +61,15 @@ class Made(NamedTuple):
     site: list[Frame]
 
 
+class Joined(NamedTuple):
+    """A worker has started. Written at once, since it may hang before anything else is."""
+
+    loader: str
+    pid: int
+    worker: int
+    at: float
+
+
 class Call(NamedTuple):
     loader: str
     began: float
@@ -170,7 +179,7 @@ class Ending(NamedTuple):
     seconds: float = 0.0  # since it was started
 
 
-KINDS = Loader, Made, Call, Work, Stack, Tick, Vitals, Holding, Note, Crash, Dump, Trial
+KINDS = Loader, Made, Joined, Call, Work, Stack, Tick, Vitals, Holding, Note, Crash, Dump, Trial
 
 
 @dataclass

@@ -14,6 +14,7 @@ Kind = Literal[
     "memory",
     "line",
     "transform",
+    "startup",
     "transfer",
     "slow-samples",
     "oversubscription",

@@ -24,21 +24,14 @@ _TO_EXIT = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class CannotStart(Exception):
-    pass
-
-
 def record(
-    command: list[str], environment: dict[str, str], folder: Folder, seconds: float, setup: float
+    start: Callable[[], subprocess.Popen[bytes]], folder: Folder, seconds: float, setup: float
 ) -> Recording:
+    """Every process that `start` leads to has ended when this returns."""
     interrupted = threading.Event()
     with _noting_signals(interrupted), _adopting_orphans():
         earlier = set(psutil.Process().children(recursive=True))
-        try:
-            script = subprocess.Popen(command, env=environment)
-        except OSError as error:
-            raise CannotStart(f"cannot start {command[0]!r}: {error.strerror}") from None
-        session = _Session(script, folder, interrupted, earlier)
+        session = _Session(start(), folder, interrupted, earlier)
         try:
             ending, open_calls = session.run(seconds, setup)
         finally:
@@ -64,20 +57,23 @@ class _Session:
         if folder.pids(STACK) and self._wait(setup, lambda: folder.pids(CALLS)):
             self._wait(seconds)
         parked = False
-        if folder.pids(CALLS) and self._is_running():
+        if stopping := bool(folder.pids(CALLS)) and self._is_running():
             parked = self._stop(min(max(seconds, _GRACE[0]), _GRACE[1]))
+        # With a doctor for each rank, this one's script may have lost a peer to another's.
+        lost_peer = stopping and os.environ.get("WORLD_SIZE", "1") != "1"
         now, status = time.monotonic(), self._script.poll()
         alive = {process.pid for process in self._tree()}
         open_calls = [c for pid in folder.pids(CALLS) & alive for c in folder.open_calls(pid, now)]
         if self._interrupted.is_set():
             ending = Ending("interrupted", None, now - self._began)
-        elif status is not None and not parked:
+        elif status is not None and not (parked or lost_peer):
             ending = Ending("exited", status, now - self._began)
         else:
             ending = Ending("deadline", None, now - self._began)
         if status is None and not parked:
             self._ask_for_stacks(folder.pids(STACK) & alive)
-        if self._interrupted.is_set() or (parked and folder.pids(CALLS) == {self._script.pid}):
+        unwinds = self._interrupted.is_set() and bool(folder.pids(CALLS))
+        if unwinds or (parked and folder.pids(CALLS) == {self._script.pid}):
             with contextlib.suppress(subprocess.TimeoutExpired):  # it is unwinding by itself
                 self._script.wait(_TO_EXIT)
         return ending, open_calls

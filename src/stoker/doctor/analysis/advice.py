@@ -16,7 +16,8 @@ from stoker.doctor.analysis.verdicts import LARGE_BATCH, Case
 from stoker.doctor.report import Finding, size
 
 _WORTHWHILE = 1.12
-_AS_GOOD = 0.9  # of the best gain, for a plainer change to be preferred
+# Of the best gain, for a plainer change to be preferred.
+_AS_GOOD, _AS_GOOD_BY_ESTIMATE = 0.9, 0.45
 _FITS_IN_MEMORY = 2 << 30
 _CAVEATS = {
     "threads": "The dataset must be thread-safe.",
@@ -50,17 +51,27 @@ def advise(case: Case) -> Iterator[Finding]:
     yield from _for_wrong_data(case.subject)
     if case.slowness == "not-bottleneck" or not case.subject.batches:
         return
-    for crowding in findings.oversubscription(case):
-        if crowding.place not in (None, case.subject.site):
-            message = "Give each worker one native thread, and let the workers fill the cores."
-            is_opencv = crowding.place is not None and "cv2" in crowding.place.source
-            code = "cv2.setNumThreads(1)" if is_opencv else "torch.set_num_threads(1)"
-            yield Finding("advice", message, crowding.place, code=code)
+    yield from _for_crowding(case)
     better = _better_arguments(case)
     found = [better] if better else []
     if better is None or (case.slowness == "transfer" and not better.measured):
         found += _less_work(case)
     yield from (advice for advice in found if (advice.gain or 0) >= _WORTHWHILE)
+
+
+def _for_crowding(case: Case) -> Iterator[Finding]:
+    subject = case.subject
+    for crowding in findings.oversubscription(case):
+        if (place := crowding.place) is None or (place == subject.site and subject.workers):
+            continue  # too many workers, which other arguments put right
+        if "ThreadPool" in place.source and subject.workers:
+            message = "Shrink the pool: the workers already fill the cores."
+            threads = max(1, subject.loader.cores // subject.workers)
+            code = re.sub(r"(ThreadPool\w*)\(.*\)", rf"\1({threads})", place.source)
+        else:
+            message = "Give each loading thread one native thread, so that they do not compete."
+            code = "cv2.setNumThreads(1)" if "cv2" in place.source else "torch.set_num_threads(1)"
+        yield Finding("advice", message, place, code=code)
 
 
 def _listed(changes: Changes) -> str:
@@ -78,7 +89,8 @@ def _better_arguments(case: Case) -> Finding | None:
         best, reason = max(gain for _, gain in gains), "other programs were using the cores"
     if best < _WORTHWHILE:
         return None
-    changes, gain = next(each for each in gains if each[1] >= max(_AS_GOOD * best, _WORTHWHILE))
+    enough = max(best * (_AS_GOOD if measured else _AS_GOOD_BY_ESTIMATE), _WORTHWHILE)
+    changes, gain = next(each for each in gains if each[1] >= enough)
     parts = [f"Pass {_listed(changes)}."]
     if subject.instances > 1 and "persistent_workers" in changes:
         parts.insert(0, "Make the loader once, before the loop over epochs.")
@@ -102,10 +114,12 @@ def _less_work(case: Case) -> Iterator[Finding]:
     if case.slowness == "startup":
         startup = case.blame.waits["startup"]
         once = len(subject.epochs) == 1 or loader.arguments["persistent_workers"]
-        message = (
-            f"{lead}{'If it happens once, a long run will hardly notice it. ' * once}Do the work "
-            "of starting in the dataset's __init__, so that forked workers inherit the result."
+        remedy = (
+            "Do this work in the dataset's __init__, so that forked workers inherit the result."
+            if place
+            else "Start fewer workers, or start them by fork if they do not use CUDA."
         )
+        message = f"{lead}{'If it happens once, a long run will hardly notice it. ' * once}{remedy}"
         gain = subject.seconds / max(subject.seconds - startup, subject.seconds / 100)
         yield Finding("advice", message, place or subject.site, gain=gain)
     elif case.slowness == "transfer" and (subject.batch_bytes >= LARGE_BATCH or not place):

@@ -190,12 +190,7 @@ def _charge(subject: Subject, ticks: dict[Cause, list[Tick]]) -> dict[Cause, flo
 
 def _comings_and_goings(subject: Subject) -> Iterator[tuple[float, float]]:
     """When workers were being started or ended, which no tick of theirs can show."""
-    born: dict[int, float] = {}
-    for pid, at in [(t.pid, t.ended) for t in subject.ticks if t.worker is not None] + [
-        (work.pid, work.began) for work in subject.works if work.worker is not None
-    ]:
-        born[pid] = min(at, born.get(pid, at))
-    births = sorted(born.values())
+    births = sorted(joined.at for joined in subject.joined)
     asked = subject.loader.arguments["num_workers"]
     for epoch in subject.epochs:
         first, last = epoch[0], epoch[-1]

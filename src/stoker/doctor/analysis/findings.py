@@ -37,7 +37,13 @@ _SETS_THREADS = r"(set_num_threads|setNumThreads|threadpool_limits)\((?!\s*(limi
 def gather(case: Case) -> list[Finding]:
     found = [*_hangs(case), *_memory(case)]
     if case.slowness != "not-bottleneck" and case.verdict != "hang":
-        found += [*lines(case), *_transforms(case), *_transfer(case), *_slow_samples(case)]
+        found += [
+            *lines(case),
+            *_starts(case),
+            *_transforms(case),
+            *_transfer(case),
+            *_slow_samples(case),
+        ]
         found += oversubscription(case)
     return [*found, *_notes(case), *_native_pools(case.subject)]
 
@@ -97,6 +103,14 @@ def _memory(case: Case) -> Iterator[Finding]:
         yield Finding("memory", message, subject.search(adds, rf"\b{name}\b"))
 
 
+def _starts(case: Case) -> Iterator[Finding]:
+    if case.cause == "startup":
+        subject = case.subject
+        each = duration(case.blame.waits["startup"] / len(subject.epochs))
+        message = f"An epoch takes {each} to start, on average over {len(subject.epochs)}."
+        yield Finding("startup", message, None if any(lines(case)) else subject.site)
+
+
 def lines(case: Case) -> Iterator[Finding]:
     """Those behind the verdict come first."""
     waits, total = case.blame.waits, wall(case.subject.ticks)
@@ -146,7 +160,7 @@ def _transfer(case: Case) -> Iterator[Finding]:
     ours = [t for t in case.blame.ticks["transfer"] if not any(f.users for f in subject.frames(t))]
     share = wall(ours) / (wall(subject.ticks) or 1)
     if share >= _ALSO_A_CAUSE and (case.cause == "transfer" or subject.batch_bytes >= LARGE_BATCH):
-        each = f" Each has {size(subject.batch_bytes)}." if subject.batch_bytes else ""
+        each = f" Each has {size(subject.batch_bytes)}." if subject.batch_bytes >= 1024 else ""
         message = f"{share:.0%} of the loading time goes on collating and moving batches.{each}"
         yield Finding("transfer", message, returned_at(subject), share=share)
 
@@ -201,8 +215,8 @@ def oversubscription(case: Case) -> Iterator[Finding]:
         f"{who} keeps {count(each, 'thread')} busy, on {count(cores, 'core')} in all. "
         "They spend their time taking turns."
     )
-    place = subject.search(_SETS_THREADS, "ThreadPool") if each > 1 else subject.site
-    yield Finding("oversubscription", message, place)
+    place = subject.search(_SETS_THREADS, r"ThreadPool\w*\(") if each > 1 else None
+    yield Finding("oversubscription", message, place or subject.site)
 
 
 def _notes(case: Case) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stoker.doctor import places
 from stoker.doctor.analysis.blame import Blame
 from stoker.doctor.analysis.subject import Subject
-from stoker.doctor.records import Dump, Frame, Note
+from stoker.doctor.records import Dump, Frame, Joined, Note, Vitals
 
 LEAST_SECONDS = 3.0
 _TIMES_THE_SLOWEST = 2.0  # of all that did end
@@ -45,11 +45,10 @@ def unended(subject: Subject, blame: Blame) -> list[Hang]:
     if not (last.kind == "open" or cut_short) or last.ended - last.began < LEAST_SECONDS:
         return []
     working = [run for run in blame.runs if run.ticks[0].stage != "receive"]
-    heard = {vitals.pid: vitals for vitals in subject.vitals}
     going = {run for run in working if run.ended >= last.ended - _STILL_GOING}
     done = [run.seconds for run in working if run.ended < last.began]
     least = max(LEAST_SECONDS, _TIMES_THE_SLOWEST * max(done, default=0.0))
-    hangs = []
+    hangs, births = [], [joined.at for joined in subject.joined]
     for run in going:
         if sum(tick.seconds for tick in run.ticks) >= least:
             tick = run.ticks[-1]
@@ -60,6 +59,8 @@ def unended(subject: Subject, blame: Blame) -> list[Hang]:
             in_sample = tick.stage in ("sample", "batch")
             hangs.append(Hang(tick.worker, run.began, last.ended, where, frames, in_sample))
     # Native code that keeps the GIL silences the sampler, but not faulthandler.
+    signs: list[Joined | Vitals] = [*subject.joined, *subject.vitals]
+    heard = {sign.pid: sign for sign in signs}
     for dump in subject.recording.of(Dump):
         vitals = heard.get(dump.pid)
         if vitals is not None and last.ended - vitals.at >= least:
@@ -67,4 +68,8 @@ def unended(subject: Subject, blame: Blame) -> list[Hang]:
             frames = dump.frames[max(own, default=-1) + 1 :]
             where = "in native code that holds the GIL"
             hangs.append(Hang(vitals.worker, vitals.at, last.ended, where, frames))
+    quiet = last.ended - max([last.began, *(run.ended for run in working), *births])
+    if not hangs and quiet >= least and len(births) >= subject.loader.arguments["num_workers"]:
+        where = "waiting, and nothing that loads for it shows a sign of life"
+        hangs.append(Hang(None, last.ended - quiet, last.ended, where, [], in_sample=False))
     return sorted(hangs, key=lambda hang: hang.began)

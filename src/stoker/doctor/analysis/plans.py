@@ -188,9 +188,11 @@ def estimated(case: Case, changes: Changes) -> float:
         bounds = step, alone / lanes, cpu / lanes, (cpu + step_cpu) / subject.loader.cores
         in_proportion = steady * subject.workers / lanes / _threads(changes, 1)
         steady = min(steady, max(*bounds, in_proportion))
+    start, length = startup / len(subject.epochs), epoch_length(subject)
+    before = start + length * (subject.seconds - startup) / batches
     if changes.get("persistent_workers"):
-        startup /= epoch_count(subject)
-    return subject.seconds / max(steady * batches + startup, 1e-9)
+        start /= epoch_count(subject)
+    return before / max(start + length * steady, 1e-9)
 
 
 def without(case: Case, share: float) -> float:

@@ -15,6 +15,7 @@ from stoker.doctor.records import (
     Call,
     Frame,
     Holding,
+    Joined,
     Loader,
     Note,
     Recording,
@@ -44,6 +45,7 @@ class Subject:
     stacks: dict[tuple[int, int], list[Frame]]
     instances: int = 1
     calls: list[Call] = field(default_factory=list)
+    joined: list[Joined] = field(default_factory=list)
     works: list[Work] = field(default_factory=list)
     ticks: list[Tick] = field(default_factory=list)
     vitals: list[Vitals] = field(default_factory=list)
@@ -94,7 +96,7 @@ class Subject:
     @functools.cached_property
     def workers(self) -> int:
         """Those that really loaded, which may be fewer than were asked for."""
-        records: list[Any] = [*self.works, *self.vitals]
+        records: list[Any] = [*self.works, *self.joined]
         return len({record.worker for record in records} - {None})
 
     @functools.cached_property
@@ -161,6 +163,7 @@ def subjects(recording: Recording) -> list[Subject]:
             subject = latest[purpose] = Subject(loader, recording, stacks)
             found.append(subject)
         subject.calls += own[Call]
+        subject.joined += own[Joined]
         subject.works += own[Work]
         subject.ticks += own[Tick]
         subject.vitals += own[Vitals]

@@ -10,7 +10,14 @@ from stoker.doctor.report import Finding, Kind, LoaderReport
 _HEADINGS: dict[str, tuple[Kind, ...]] = {
     "Where it is stuck": ("hang",),
     "Memory": ("memory",),
-    "Where the time goes": ("line", "transform", "transfer", "slow-samples", "oversubscription"),
+    "Where the time goes": (
+        "line",
+        "transform",
+        "startup",
+        "transfer",
+        "slow-samples",
+        "oversubscription",
+    ),
     "Errors": ("error",),
     "Hazards": ("repeats", "hazard"),
     "Repaired by stoker": ("repair",),

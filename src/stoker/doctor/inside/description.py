@@ -22,7 +22,7 @@ _MOST_FUNCTIONS = 200
 _WRITING = frozenset(
     {"write", "writelines", "writerow", "write_text", "write_bytes", "imwrite", "tofile", "to_csv"}
     | {"save", "savez", "savez_compressed", "dump", "unlink", "rename", "rmtree", "commit"}
-    | {"post", "put", "patch", "publish", "upload_file", "put_object", "ack", "incr", "lpop"}
+    | {"post", "put", "publish", "upload_file", "put_object", "ack", "incr", "lpop"}
 )
 _POOLS = {"OpenCV": "/cv2", "OpenMP": "/libgomp"}
 
@@ -91,7 +91,7 @@ def _state(scene: Scene) -> str:
 
 def _side_effect(scene: Scene) -> str:
     for trace in scene.traces:
-        if calls := sorted(trace.names & _WRITING):
+        if calls := sorted(_WRITING.intersection(n for code in trace.codes for n in code.co_names)):
             return f"its code calls {calls[0]}()"
         for touch in trace.touches.values():
             if graph.package_of(type(touch.value)) == "multiprocessing" and touch.verbs:

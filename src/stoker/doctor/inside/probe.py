@@ -25,7 +25,7 @@ from stoker.doctor.folder import CALL_SLOTS, CALLS, DONE, TRYING, Folder
 from stoker.doctor.inside import description, stacks, station, trials
 from stoker.doctor.inside.sampler import Watch
 from stoker.doctor.inside.vitals import Nurse
-from stoker.doctor.records import Call, Crash, Frame, Made, Note, Work
+from stoker.doctor.records import Call, Crash, Frame, Joined, Made, Note, Work
 from stoker.loader import DataLoader
 
 _SLOWEST_KEPT = 3
@@ -79,6 +79,7 @@ class _Hook:
                 observer.load_here(cells)
         elif os.path.isdir(self.folder.path):
             here, info = station.here(self.folder), get_worker_info()
+            self.folder.append(here.pid, [Joined(self.loader, here.pid, worker, time.monotonic())])
             watch = Watch(self.loader, here.pid, worker, here.number_stack)
             watch.cells = cells
             watch.clock.enter()

@@ -102,7 +102,7 @@ class Watch:
             stage = "receive" if by_cpu or stacks.is_copying(boundary) else "loop"
         stage = "start" if self.starting else stage
         sights = [_Sight(stage, position, frames, boundary)]
-        if cells is not None and (lanes := progress.in_flight(cells)):
+        if lanes := [] if cells is None else progress.in_flight(cells):
             sights, helped = self._lanes(threads, lanes, boundary), True
         elif stacks.waits_for_threads(frames) and not by_cpu:
             helpers = self._helpers(threads)
@@ -117,8 +117,10 @@ class Watch:
         self._counted = totals
         if by_cpu:  # the rest of the loader's own time is its wait for workers
             seconds = min(seconds, cpu)
-        elif process_cpu - cpu > seconds / 8 and (helped or procfs.waits_for_thread(clock.native)):
-            cpu, queued = process_cpu, min(queued + self._helpers_queued(), 2 * process_cpu)
+        elif cpu + queued < seconds / 2 and (helped or procfs.waits_for_thread(clock.native)):
+            # Many threads that mostly wait also queue side by side, which is no sign of computing.
+            most = 3 * process_cpu if lanes else seconds
+            cpu, queued = max(cpu, process_cpu), min(queued + self._helpers_queued(), most)
         share = 1 / len(sights)
         return [
             Tick(

@@ -15,7 +15,7 @@ from stoker.system import procfs
 
 _SHARE_OF_TIME = 0.02  # for the readings that cost milliseconds
 _GROWTH_WORTH_A_LOOK = 12 << 20
-_BUSY_THREAD = 0.04  # of a core
+_BUSY_THREAD = 0.1  # of its time, on a core or waiting for one
 _THREADS_EVERY = 0.5
 _FEWEST_ITEMS = 4
 _MOST_CONTAINERS = 12
@@ -52,7 +52,7 @@ class Nurse:
     def _count_threads(self, now: float) -> None:
         threads = set(procfs.own_threads()) - {threading.get_native_id()}
         before, least = self._thread_cpu, _BUSY_THREAD * (now - self._threads_at)
-        self._thread_cpu = {thread: procfs.ThreadTimes(thread)()[0] for thread in threads}
+        self._thread_cpu = {thread: sum(procfs.ThreadTimes(thread)()) for thread in threads}
         used = (cpu - before.get(thread, 0.0) for thread, cpu in self._thread_cpu.items())
         self._busy_threads, self._threads_at = sum(cpu >= least for cpu in used), now
 

@@ -1,0 +1,1 @@
+"""Checks the gain that the doctor states against the gain from following its advice."""
