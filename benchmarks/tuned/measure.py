@@ -89,7 +89,7 @@ def _warm_up(workload: Workload, trainer: Trainer) -> None:
         settled_at = time.monotonic() + SETTLE_SECONDS
         while time.monotonic() < settled_at:
             trainer.run()
-    elif not workload.sleeps:
+    elif not workload.sleeps or len(workload.baselines) > 1:
         if setup.keeps_workers:
             trainer.run()
     # Samples that sleep have nothing to warm, and so it is enough to start the workers.

@@ -52,11 +52,13 @@ class Screening:
     def _rate(self, setup: Setup, *, warm: bool) -> float:
         workload = self._task.workload
         cap = SLEEPING_SCREEN_SECONDS if workload.sleeps else SCREEN_SECONDS
+        # A second of a sweep's epoch may be all stragglers, or all the start of its workers.
+        whole = warm and workload.sleeps
         started = time.monotonic()
         with closing(Trainer(self._task, setup)) as trainer:
             if warm:
-                trainer.run(2 * workload.batch_size)
-            rate = trainer.run(cap=cap, deadline=DEADLINE).rate(from_iter=False)
+                trainer.run(workload.samples // 4 if whole else 2 * workload.batch_size)
+            rate = trainer.run(cap=None if whole else cap, deadline=DEADLINE).rate(from_iter=False)
         print(f"  {setup}: {rate:,.0f}/s, in {time.monotonic() - started:.1f} s", file=sys.stderr)
         self.rates[str(setup)] = rate
         return rate

@@ -40,6 +40,10 @@ class Pacer:
         rate = self._samples / max(self._seconds, 1e-9)
         if self._seconds >= length:
             self._samples, self._seconds, self._cpu = 0, 0.0, 0.0
-            self._climber.observe(rate, used, batch_size)
+            before, waves = self.threads, math.ceil(batch_size / self.threads)
+            grew = self._climber.observe(rate, used, batch_size) > before
+            if grew and self._climber.on_trial and waves > 1:  # only fewer waves can show a gain
+                fewer_waves = min(MOST_THREADS, math.ceil(batch_size / (waves - 1)))
+                self._climber.count = max(self.threads, fewer_waves)
         wanted = int(rate * (length if self._climber.on_trial else _LONGEST_RUN))
         self._run_size = min(wanted, 4 * samples + 8)
