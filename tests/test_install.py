@@ -124,6 +124,46 @@ def test_later_subclasses_of_torchs_class_are_served():
     assert (loader.label, loader.on_error) == ("kept", "skip")
 
 
+class Closes:
+    def close(self):
+        return "the mixin's"
+
+
+class MixedIn(BoundEarly, Closes):
+    pass
+
+
+@in_own_process
+def test_a_mixin_keeps_the_methods_that_torch_left_to_it():
+    stoker.install()
+
+    class Later(BoundEarly, Closes):
+        pass
+
+    for kind in (MixedIn, Later):
+        assert by_stoker(kind(Computed()))
+        assert kind(Computed()).close() == "the mixin's"
+
+
+class OnlyWraps(BoundEarly):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        return (batch + 1 for batch in self.loader)
+
+
+@in_own_process
+def test_a_subclass_that_only_wraps_a_loader_goes_on_working():
+    stoker.install()
+    with OnlyWraps(BoundEarly(Computed())) as wrapper:
+        assert values(wrapper) == list(range(1, 17))
+        assert wrapper.loader.stats().batches == 16
+
+
 @in_own_process
 def test_a_loader_made_before_gives_the_batches_it_would_have_given():
     def epochs(install):
@@ -159,7 +199,6 @@ def test_torchdatas_loader_keeps_its_iterator(import_first):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     stoker.install(num_workers=2, threads=2)
-    torch.set_vital = getattr(torch, "set_vital", lambda *_: None)  # torchdata 0.11 still calls it
     loader, resumed = (StatefulDataLoader(Computed(), batch_size=4, num_workers=1) for _ in "ab")
     assert isinstance(loader, torch.utils.data.DataLoader)
     iterator = iter(loader)
@@ -173,7 +212,7 @@ def test_torchdatas_loader_keeps_its_iterator(import_first):
 def test_defaults_apply_where_a_loader_gives_none():
     stoker.install(on_error="skip")
     stoker.install(max_errors=7)
-    loader = BoundEarly(Computed(broken_at_3, 6))
+    loader = BoundEarly(Computed(broken_at_3, 6), batch_size=2)
     with pytest.warns(stoker.StokerWarning, match="Sample 3 was skipped"):
         assert values(loader) == [0, 1, 2, 4, 5]
     assert loader.max_errors == 7

@@ -5,18 +5,21 @@ from __future__ import annotations
 import difflib
 import functools
 import gc
-import sys
 import threading
-from types import ModuleType
 from typing import Any
 
 from stoker import options, torch_private
+from stoker.frameworks import accelerate, lightning, patching
 from stoker.loader import DataLoader
 
 TorchLoader: Any = DataLoader.__base__
 
+_ADDED_METHODS = [
+    name
+    for name in ("stats", "state_dict", "load_state_dict", "close", "__enter__", "__exit__")
+    if hasattr(DataLoader, name)
+]
 _lock = threading.RLock()
-_defaults: dict[str, Any] = vars(options).setdefault("defaults", {})
 
 
 def install(**defaults: Any) -> None:
@@ -32,13 +35,14 @@ def install(**defaults: Any) -> None:
     """
     checked = {name: _checked(name, value) for name, value in defaults.items()}
     with _lock:
-        _defaults.update(checked)
+        options.defaults.update(checked)
         if "__new__" not in vars(TorchLoader):
             _redirect_torchs_class()
-            for subclass in TorchLoader.__subclasses__():
-                _rebase(subclass)
-            _rebind_globals()
+            _adopt_descendants(TorchLoader)
+            patching.rebind(TorchLoader, DataLoader)
             _convert_loaders()
+            accelerate.install()
+            lightning.install()
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -66,14 +70,14 @@ def _redirect_torchs_class() -> None:
     """For the references that no search can find: default arguments, closures, partials."""
 
     @functools.wraps(TorchLoader.__init__, assigned=())  # for inspect.signature
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         kind = DataLoader if cls is TorchLoader else cls
-        inherited = super(TorchLoader, kind).__new__  # type: ignore[arg-type]
+        inherited = super(TorchLoader, kind).__new__
         return inherited(kind) if inherited is object.__new__ else inherited(kind, *args, **kwargs)
 
-    def init_subclass(cls: type, **kwargs: Any) -> None:
-        super(TorchLoader, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
-        _rebase(cls)
+    def init_subclass(cls: type, /, **kwargs: Any) -> None:
+        super(TorchLoader, cls).__init_subclass__(**kwargs)
+        _adopt(cls)
 
     TorchLoader.__new__ = staticmethod(new)
     TorchLoader.__init_subclass__ = classmethod(init_subclass)
@@ -83,21 +87,27 @@ def _redirect_torchs_class() -> None:
         setattr(DataLoader, name, _MadeOnDemand(name))
 
 
-def _rebase(subclass: type) -> None:
-    if not issubclass(subclass, DataLoader):
+def _adopt_descendants(base: type) -> None:
+    for subclass in type.__subclasses__(base):
+        if subclass is not DataLoader:
+            _adopt(subclass)
+            _adopt_descendants(subclass)
+
+
+def _adopt(subclass: type) -> None:
+    """Put stoker's class under one that was written for torch's."""
+    if DataLoader not in subclass.__mro__:
         subclass.__bases__ = tuple(
             DataLoader if base is TorchLoader else base for base in subclass.__bases__
         )
-
-
-def _rebind_globals() -> None:
-    """So that it makes no difference whether a module was imported before install() or after."""
-    for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and name.partition(".")[0] != "stoker":
-            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
-            names.update(
-                {k: DataLoader for k, value in list(names.items()) if value is TorchLoader}
-            )
+    order = subclass.__mro__
+    mixins = order[order.index(TorchLoader) + 1 :]
+    # A mixin that is listed after the loader may have a close() or a state_dict() of its own.
+    for name in _ADDED_METHODS:
+        hidden = next((vars(mixin)[name] for mixin in mixins if name in vars(mixin)), None)
+        is_real = hidden is not None and not getattr(hidden, "__isabstractmethod__", False)
+        if is_real and getattr(subclass, name) is getattr(DataLoader, name):
+            setattr(subclass, name, hidden)
 
 
 def _convert_loaders() -> None:
@@ -129,9 +139,11 @@ def _complete(loader: DataLoader[Any]) -> None:
     for name in (*options.Options._fields, "_options", "_record"):
         if name.startswith("_") or not hasattr(type(loader), name):
             has.setdefault(name, vars(model)[name])
-    if type(loader)._get_iterator is DataLoader._get_iterator and "num_workers" in has:
-        torch_private.forget_iterator(loader)
-        if "num_workers" in _defaults:
-            loader.num_workers = model.num_workers
-            loader.prefetch_factor = loader.prefetch_factor or model.prefetch_factor
-            loader.timeout = loader.timeout if model.num_workers else 0
+    if patching.is_stokers(loader) and "num_workers" in has:
+        torch_private.forget_iterator(loader)  # persistent workers of torch's
+        if (workers := options.imposed_workers(loader.dataset, loader.num_workers)) is not None:
+            loader.num_workers = workers
+            loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
+            if not workers:
+                loader.timeout, loader.multiprocessing_context = 0, None
+                has["persistent_workers"] = False  # which torch lets nobody set

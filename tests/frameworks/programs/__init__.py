@@ -1,0 +1,1 @@
+"""Training programs, which import their frameworks. Only a Host imports these modules."""

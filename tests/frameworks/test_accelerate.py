@@ -1,0 +1,67 @@
+import pytest
+
+from tests.frameworks.data import BATCH, SIZE, indices, served_and_marked
+from tests.frameworks.host import host
+
+WAYS_TO_SPLIT = [
+    ("map", {}),
+    ("map", {"dispatch_batches": True}),
+    ("stream", {}),
+    ("stream", {"dispatch_batches": False}),
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with host("accelerating", tmp_path_factory.mktemp("accelerate")) as run:
+        yield run
+
+
+@pytest.mark.parametrize("install_first", [True, False])
+def test_prepare_and_skip_keep_stoker_and_its_arguments(run, install_first):
+    loaders, batches = run("keeps_arguments", install_first)
+    assert batches == SIZE // BATCH
+    for (kept, rows), count in zip(loaders, (SIZE, 16, 16), strict=True):
+        assert kept
+        assert served_and_marked(rows)
+        assert len(set(indices(rows))) == count
+
+
+def test_without_install_each_replacement_is_warned_of(run):
+    messages, before_any, rows = run("without_install")
+    assert before_any == 0
+    assert len(messages) == 2
+    assert all(
+        "Accelerate is replacing" in text and "stoker.install()" in text for text in messages
+    )
+    assert not any(row.by_stoker for row in rows)
+
+
+@pytest.mark.parametrize(("kind", "config"), WAYS_TO_SPLIT, ids=str)
+def test_two_ranks_share_an_epoch_and_skip_into_it(run, kind, config):
+    ranks = run("skipping", kind, config, ranks=2)
+    assert set(indices(ranks[0][0] + ranks[1][0])) == set(range(SIZE))
+    for whole, rest in ranks:
+        assert served_and_marked(whole + rest)
+        assert indices(rest) == indices(whole)[BATCH:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "arguments", "ranks"),
+    [
+        ("map", {}, {}, 1),
+        ("map", {"use_seedable_sampler": True}, {"schedule": "sample"}, 2),
+        ("map", {}, {}, 2),
+        ("stream", {}, {}, 2),
+    ],
+    ids=str,
+)
+def test_load_state_goes_on_as_a_run_that_never_stopped(run, kind, config, arguments, ranks):
+    for whole, resumed in run("resuming", kind, config, arguments, ranks=ranks):
+        assert served_and_marked(row for batch in whole for row in batch)
+        assert resumed == {done: whole[done:] for done in resumed}
+
+
+def test_a_loader_of_torchdatas_stays_torchdatas(run):
+    kind, rows = run("torchdatas_loader")
+    assert (kind, indices(rows)) == ("StatefulDataLoader", list(range(SIZE)))

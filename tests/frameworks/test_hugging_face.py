@@ -1,0 +1,48 @@
+import pytest
+
+from tests.frameworks.data import BATCH, SIZE, indices, served_and_marked
+from tests.frameworks.host import host
+from tests.support.processes import linux_only
+
+pytestmark = linux_only
+
+EVERY = list(range(SIZE))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with host("hugging_face", tmp_path_factory.mktemp("hugging_face")) as run:
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("kind", "extras"), [("map", {}), ("map", {"schedule": "sample"}), ("stream", {})], ids=str
+)
+def test_datasets_give_torchs_batches_with_a_tokenizer_used_before_the_fork(run, kind, extras):
+    ours, torchs = run("beside_torch", kind, extras)
+    assert {flag for batch in ours for flag in batch.pop("served")} == {1}
+    assert {flag for batch in torchs for flag in batch.pop("served")} == {0}
+    assert ours == torchs
+    assert sorted(index for batch in ours for index in batch["index"]) == EVERY
+
+
+def test_a_stream_splits_over_ranks_and_their_workers(run):
+    first, second = run("stream_over_ranks", ranks=2)
+    assert served_and_marked(first + second)
+    assert sorted(indices(first + second)) == EVERY
+
+
+def test_a_stream_resumes_by_its_own_state(run):
+    whole, resumed = run("resumed_stream")
+    assert resumed == whole[5:] != []
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("map", 1), ("map", 2), ("stream", 2)])
+def test_the_trainer_trains_evaluates_and_resumes(run, kind, ranks):
+    results = run("training", kind, ranks=ranks)
+    for trained, evaluated, resumed, (weights, resumed_weights) in results:
+        assert served_and_marked(trained + evaluated + resumed)
+        assert resumed == trained[SIZE // ranks + BATCH :]
+        assert resumed_weights == weights
+    assert sorted(row.index for trained, *_ in results for row in trained[: SIZE // ranks]) == EVERY
+    assert sorted(row.index for _, evaluated, *_ in results for row in evaluated) == EVERY
