@@ -5,11 +5,13 @@ from __future__ import annotations
 import difflib
 import functools
 import gc
+import inspect
 import threading
 from typing import Any
 
 from stoker import options, torch_private
 from stoker.frameworks import accelerate, lightning, patching
+from stoker.iteration.record import Record
 from stoker.loader import DataLoader
 
 TorchLoader: Any = DataLoader.__base__
@@ -19,6 +21,7 @@ _ADDED_METHODS = [
     for name in ("stats", "state_dict", "load_state_dict", "close", "__enter__", "__exit__")
     if hasattr(DataLoader, name)
 ]
+_BUILT_IN = {name: one.default for name, one in inspect.signature(DataLoader.__init__).parameters.items()}
 _lock = threading.RLock()
 
 
@@ -135,10 +138,13 @@ class _MadeOnDemand:
 def _complete(loader: DataLoader[Any]) -> None:
     """Give a loader what stoker's __init__ would have added to torch's."""
     has = vars(loader)
-    model = DataLoader(has.get("dataset", ()))
-    for name in (*options.Options._fields, "_options", "_record"):
-        if name.startswith("_") or not hasattr(type(loader), name):
-            has.setdefault(name, vars(model)[name])
+    given = {**_BUILT_IN, **options.defaults_for(has.get("dataset"))}
+    extra = {name: given[name] for name in options.Options._fields}
+    has.setdefault("_options", options.Options(**extra))
+    has.setdefault("_record", Record())
+    for name, value in extra.items():
+        if not hasattr(type(loader), name):
+            has.setdefault(name, value)
     if patching.is_stokers(loader) and "num_workers" in has:
         torch_private.forget_iterator(loader)  # persistent workers of torch's
         if (workers := options.imposed_workers(loader.dataset, loader.num_workers)) is not None:

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 from stoker import observation, options, ranks, torch_private
 from stoker.audit import bytecode
 from stoker.fetching.job import ErrorPolicy, Executor, Job, Threads
+from stoker.frameworks import accelerate, lightning
 from stoker.iteration import staging
 from stoker.iteration.iterator import Iterator
 from stoker.iteration.record import Record
@@ -59,6 +60,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     memory_limit: int | None
     progress: bool
     executor: Executor
+    pin_memory_device = accelerate.ReadToRebuild()  # type: ignore[assignment]
 
     @options.with_defaults
     def __init__(
@@ -150,6 +152,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         elif name in options.Options._fields and _is_ours(type(self), name):
             value = self._set_option(name, value)
         super().__setattr__(name, value)
+
+    def __len__(self) -> int:
+        lightning.hook_if_imported()  # it asks this of each loader before it reads or resumes any
+        return super().__len__()
 
     def _set_option(self, name: str, value: Any) -> Any:
         value = options.resolve(name, value)
