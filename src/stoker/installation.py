@@ -16,11 +16,7 @@ from stoker.loader import DataLoader
 
 TorchLoader: Any = DataLoader.__base__
 
-_ADDED_METHODS = [
-    name
-    for name in ("stats", "state_dict", "load_state_dict", "close", "__enter__", "__exit__")
-    if hasattr(DataLoader, name)
-]
+_ADDED_METHODS = ("stats", "state_dict", "load_state_dict", "close", "__enter__", "__exit__")
 _BUILT_IN = {name: one.default for name, one in inspect.signature(DataLoader.__init__).parameters.items()}
 _lock = threading.RLock()
 

@@ -40,10 +40,13 @@ def test_without_install_each_replacement_is_warned_of(run):
 @pytest.mark.parametrize(("kind", "config"), WAYS_TO_SPLIT, ids=str)
 def test_two_ranks_share_an_epoch_and_skip_into_it(run, kind, config):
     ranks = run("skipping", kind, config, ranks=2)
-    assert set(indices(ranks[0][0] + ranks[1][0])) == set(range(SIZE))
-    for whole, rest in ranks:
-        assert served_and_marked(whole + rest)
-        assert indices(rest) == indices(whole)[BATCH:]
+    assert {row.index for _, (whole, _) in ranks for row in whole} == set(range(SIZE))
+    for torchs, ours in ranks:
+        assert served_and_marked(ours[0] + ours[1])
+        assert not any(row.by_stoker for row in torchs[0])
+        assert [row[:2] for rows in ours for row in rows] == [row[:2] for rows in torchs for row in rows]
+    first, second = (whole[:BATCH] for _, (whole, _) in ranks)
+    assert set(indices(first)).isdisjoint(indices(second))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +63,11 @@ def test_load_state_goes_on_as_a_run_that_never_stopped(run, kind, config, argum
     for whole, resumed in run("resuming", kind, config, arguments, ranks=ranks):
         assert served_and_marked(row for batch in whole for row in batch)
         assert resumed == {done: whole[done:] for done in resumed}
+
+
+def test_a_state_that_was_not_asked_for_is_refused(run):
+    with pytest.raises(AssertionError, match=r"RuntimeError: .*\nFix: .*use_stateful_dataloader"):
+        run("state_that_was_not_kept")
 
 
 def test_a_loader_of_torchdatas_stays_torchdatas(run):

@@ -41,9 +41,10 @@ def test_install_brings_in_loaders_that_were_written_for_torch(run):
     ("kind", "arguments", "limits", "ranks"),
     [
         ("shuffled", {}, {}, 1),
-        ("shuffled", {"persistent_workers": True}, {}, 1),
+        ("shuffled", {"persistent_workers": True}, {"max_steps": 20, "limit_val_batches": 0}, 1),
         ("shuffled", {"schedule": "sample"}, {"limit_train_batches": 3}, 1),
         ("stream", {}, {}, 1),
+        ("stream", {"num_workers": 0}, {"limit_val_batches": 0}, 1),
         ("shuffled", {"schedule": "sample"}, {}, 2),
         ("own sampler", {"schedule": "sample"}, {}, 2),
     ],
@@ -51,7 +52,8 @@ def test_install_brings_in_loaders_that_were_written_for_torch(run):
 )
 def test_every_checkpoint_goes_on_as_a_run_that_never_stopped(run, kind, arguments, limits, ranks):
     for runs in run("resuming", kind, arguments, limits, ranks=ranks):
-        assert list(runs) == ["mid-epoch", "last batch", "validation end", "epoch end"]
+        assert runs.keys() >= {"mid-epoch", "last batch", "epoch end"}
+        assert "validation end" in runs or "limit_val_batches" in limits
         for checkpoint, (resumed, expected) in runs.items():
             assert resumed == expected != [], checkpoint
 

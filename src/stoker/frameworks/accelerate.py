@@ -16,7 +16,6 @@ from stoker.errors import warn
 from stoker.frameworks.patching import after_import, is_stokers, wrap
 
 _Original = Callable[..., Any]
-_LOADERS = "accelerate.data_loader"
 _EPOCH = "accelerate_iteration"
 
 _installed = False
@@ -25,15 +24,15 @@ _installed = False
 def install() -> None:
     global _installed
     _installed = True
-    after_import(_LOADERS, _hook_loaders)
+    after_import("accelerate.data_loader", _hook_loaders)
     after_import("accelerate.checkpointing", _hook_checkpoints)
 
 
 def _hook_loaders(module: Any) -> None:
-    wrap(module, "prepare_data_loader", _rebuild)
-    wrap(module, "skip_first_batches", _rebuild)
     adapter = getattr(module, "DataLoaderAdapter", None)
+    wrap(adapter, "__init__", _adapt)
     wrap(adapter, "_update_state_dict", _update_state)
+    wrap(adapter, "state_dict", _give_state)
     wrap(adapter, "load_state_dict", _load_state)
     wrap(getattr(module, "DataLoaderDispatcher", None), "_fetch_batches", _fetch_for_all_ranks)
 
@@ -45,34 +44,43 @@ def _hook_checkpoints(module: Any) -> None:
 
 def _inner(loader: Any) -> Any:
     """The loader inside Accelerate's wrappers."""
-    if type(loader).__name__ == "MpDeviceLoaderWrapper":
-        loader = loader.dataloader
     return getattr(loader, "base_dataloader", loader)
 
 
-def _rebuild(build: _Original, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(build).bind(*args, **kwargs)
-    old = _inner(call.arguments["dataloader"])
-    if not is_stokers(old):
-        return build(*args, **kwargs)
-    # The flag would make it torchdata's loader. Ours speaks the same protocol.
-    if stateful := call.arguments.get("use_stateful_dataloader", False):
-        call.arguments["use_stateful_dataloader"] = False
-    built = build(*call.args, **call.kwargs)
-    if is_stokers(new := _inner(built)):
-        for name in options.Options._fields:
-            setattr(new, name, getattr(old._options, name))
-        if stateful:
-            built.use_stateful_dataloader = True
-        if "dl_state_dict" in vars(built):
-            built.dl_state_dict = new.state_dict()
-    return built
+def _adapt(
+    init: _Original,
+    adapter: Any,
+    dataset: Any,
+    use_stateful_dataloader: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """The flag would make the new loader torchdata's. stoker's speaks the same protocol."""
+    stays_stokers = isinstance(kwargs.get("pin_memory_device"), _Carrier)
+    init(adapter, dataset, use_stateful_dataloader and not stays_stokers, *args, **kwargs)
+    adapter.use_stateful_dataloader = use_stateful_dataloader
 
 
 def _update_state(update: _Original, adapter: Any) -> None:
-    update(adapter)
-    if is_stokers(_inner(adapter)) and "iteration" in vars(adapter):
-        adapter.dl_state_dict[_EPOCH] = adapter.iteration + adapter.end_of_dataloader
+    """Called for every batch, so it must cost nothing where no state is wanted."""
+    if not is_stokers(_inner(adapter)):
+        update(adapter)
+    elif adapter.use_stateful_dataloader:
+        update(adapter)
+        adapter.dl_state_dict[_EPOCH] = getattr(adapter, "iteration", 0) + adapter.end_of_dataloader
+    else:
+        adapter.dl_state_dict = None
+
+
+def _give_state(give: _Original, adapter: Any) -> Any:
+    state = give(adapter)
+    if state is None and is_stokers(_inner(adapter)):
+        raise RuntimeError(
+            "Accelerate reads ahead of the loop, so a prepared loader knows its place only if it "
+            "is asked to keep it.\nFix: pass Accelerator "
+            "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)."
+        )
+    return state
 
 
 def _load_state(load: _Original, adapter: Any, state_dict: Any) -> None:
@@ -85,7 +93,7 @@ def _load_state(load: _Original, adapter: Any, state_dict: Any) -> None:
 
 def _fetch_for_all_ranks(fetch: _Original, dispatcher: Any, iterator: Any) -> Any:
     """It reads a batch for each rank ahead, and can take them off only a state of torchdata's."""
-    if not is_stokers(_inner(dispatcher)):
+    if not (is_stokers(_inner(dispatcher)) and dispatcher.use_stateful_dataloader):
         return fetch(dispatcher, iterator)
     dispatcher._update_state_dict()
     before = dispatcher.dl_state_dict
@@ -134,23 +142,38 @@ def _passed_over(loaders: list[Any]) -> Iterator[None]:
             loader.use_stateful_dataloader = True
 
 
-class ReadToRebuild:
-    """An attribute that nothing of Accelerate's reads, except to copy it to a new loader."""
+class _Carrier(str):
+    """A value of pin_memory_device, with the arguments of the loader that it was read from."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    value: Any
+    extra: options.Options
+
+
+class ReadToRebuild:
+    """pin_memory_device, which Accelerate reads only to give it to the loader that it builds."""
 
     def __set__(self, loader: Any, value: Any) -> None:
-        vars(loader)[self._name] = value
+        if isinstance(value, _Carrier):
+            for name, option in value.extra._asdict().items():
+                setattr(loader, name, option)
+            value = value.value
+        vars(loader)["pin_memory_device"] = value
 
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is None:
             return self
-        if self._name not in vars(loader):
-            raise AttributeError(self._name)
-        if not _installed and sys._getframe(1).f_globals.get("__name__") == _LOADERS:
+        if "pin_memory_device" not in vars(loader):
+            raise AttributeError("pin_memory_device")
+        value = vars(loader)["pin_memory_device"]
+        reader = str(sys._getframe(1).f_globals.get("__name__"))
+        if not (reader.startswith("accelerate.") and is_stokers(loader)):
+            return value
+        if not _installed:
             warn(
                 "Accelerate is replacing this stoker loader with one of torch's, which drops "
                 "stoker's arguments, speed and checks.\nFix: call stoker.install() first."
             )
-        return vars(loader)[self._name]
+            return value
+        carrier = _Carrier(value or "")
+        carrier.value, carrier.extra = value, loader._options
+        return carrier

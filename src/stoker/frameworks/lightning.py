@@ -7,6 +7,7 @@ taken at an epoch's end. So the states are held back until the first step after 
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,8 @@ def _save(save: _Original, loop: Any) -> Any:
     saved, fetcher = save(loop), loop._data_fetcher
     if held := getattr(loop, "_stoker_held", None):
         saved[_STATES] = held
+    elif _all_stokers(loop._combined_loader) and loop.epoch_loop._num_ready_batches_reached():
+        saved[_STATES] = [_state_after_epoch(loader) for loader in loop._combined_loader.flattened]
     elif getattr(fetcher, "batches", None) and hasattr(fetcher, "_stoker_states_before"):
         before = iter(fetcher._stoker_states_before)
         stateful = filter(_is_stateful, fetcher.combined_loader.flattened)
@@ -63,6 +66,17 @@ def _save(save: _Original, loop: Any) -> Any:
             for loader, state in zip(stateful, saved[_STATES], strict=True)
         ]
     return saved
+
+
+def _state_after_epoch(loader: Any) -> Any:
+    """Lightning counts batches and never asks for one more, so the loader sees no end."""
+    keeper = loader._record.keeper
+    mark = keeper.bookmark
+    keeper.bookmark = mark and dataclasses.replace(mark, finished=True)
+    try:
+        return loader.state_dict()
+    finally:
+        keeper.bookmark = mark
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -82,8 +96,14 @@ def _hold_back(load: _Original, loop: Any) -> None:
 def _start_epoch(start: _Original, loop: Any, fetcher: Any) -> None:
     fit_loop, combined = loop.trainer.fit_loop, fetcher.combined_loader
     held = getattr(fit_loop, "_stoker_held", None)
-    if not held or loop._num_ready_batches_reached():
+    if not held:
         start(loop, fetcher)
+        return
+    if getattr(loop, "restarted_on_train_batch_end", False) and loop.batch_progress.is_last_batch:
+        loop.batch_progress.reset_on_run()  # Lightning does so only if it knows the length
+    if loop._num_ready_batches_reached():
+        start(loop, fetcher)
+        fetcher.batches, fetcher.done = [], True  # it has only to end the epoch that it resumes
         return
     done = loop.batch_progress.current.ready
     fit_loop._stoker_held = None
@@ -99,8 +119,19 @@ def _start_epoch(start: _Original, loop: Any, fetcher: Any) -> None:
 
 
 def _load_between_epochs(combined: Any, states: list[Any]) -> None:
-    """Going on with other data is fine here, as it is with torch's loader: no place is lost."""
+    samplings = [loader._subject().sampling for loader in combined.flattened]
+    set_already = [sampling.epochs() for sampling in samplings]
     try:
         combined._load_state_dicts(states)
     except (ValueError, RuntimeError) as error:
+        # Going on with other data is fine here, as it is with torch's loader: no place is lost.
         warn(f"The checkpoint's loader state is not used, and a new epoch starts. {error}")
+        return
+    for loader, state in zip(combined.flattened, states, strict=True):
+        if state.get("batches"):  # its epoch was stopped early, and Lightning does not go back
+            iter(loader)
+    for sampling, epochs in zip(samplings, set_already, strict=True):
+        loaded = sampling.epochs()
+        sampling.set_epochs(
+            {key: at for key, at in epochs.items() if key[1] != "seed" and at > loaded.get(key, 0)}
+        )

@@ -66,16 +66,23 @@ def without_install():
     return [str(warning.message) for warning in caught], quiet, loaded
 
 
-def one_epoch(kind, config, skip=0):
-    stoker.install()
+def one_epoch(loader, config, skip=0):
     torch.manual_seed(0)
     driver = accelerator(use_seedable_sampler=True, **config)
-    loader = driver.prepare(make_loader(kind))
+    loader = driver.prepare(loader)
     return rows(driver.skip_first_batches(loader, skip) if skip else loader)
 
 
 def skipping(kind, config):
-    return one_epoch(kind, config), one_epoch(kind, config, skip=1)
+    """A whole epoch and the rest of one, from torch's loader and then from stoker's."""
+
+    def torchs_loader():
+        dataset = make_loader(kind).dataset
+        return torch.utils.data.DataLoader(dataset, BATCH, shuffle=kind == "map", num_workers=2)
+
+    torchs = [one_epoch(torchs_loader(), config, skip) for skip in (0, 1)]
+    stoker.install()
+    return torchs, [one_epoch(make_loader(kind), config, skip) for skip in (0, 1)]
 
 
 def resuming(kind, config, arguments):
@@ -100,6 +107,13 @@ def resuming(kind, config, arguments):
 
     whole, saved = train()
     return whole, {done: train(f"after-{done}", epoch)[0] for done, epoch in (saved[0], saved[-1])}
+
+
+def state_that_was_not_kept():
+    stoker.install()
+    prepared = accelerator().prepare(make_loader("map", num_workers=0))
+    for _ in prepared:
+        return prepared.state_dict()
 
 
 def torchdatas_loader():

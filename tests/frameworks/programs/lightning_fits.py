@@ -126,13 +126,15 @@ def resuming(kind, arguments, limits):
         lightning.seed_everything(0, verbose=False)
         torch.manual_seed(seed)
         model = Model(lambda: make_loader(kind, **arguments))
-        validation = make_loader("in order", BATCH, num_workers=0, generator=torch.Generator())
+        # Lightning may leave out a validation on resuming, so it must not move the generators.
+        validation = stoker.DataLoader(torch.zeros(2, 4, dtype=int), generator=torch.Generator())
         trainer(4, callbacks, **limits).fit(model, None, validation, ckpt_path=checkpoint)
         return model.steps
 
     saver = SaveEverywhere()
     whole = fit(0, [saver])
-    return {name: (fit(0, (), f"{name}.ckpt"), whole[step:]) for name, step in saver.steps.items()}
+    seed = 0 if torch.distributed.is_initialized() else 1  # only rank 0's generators are saved
+    return {name: (fit(seed, (), f"{name}.ckpt"), whole[step:]) for name, step in saver.steps.items()}
 
 
 def going_on_with_other_data():
