@@ -17,7 +17,9 @@ from stoker.loader import DataLoader
 TorchLoader: Any = DataLoader.__base__
 
 _ADDED_METHODS = ("stats", "state_dict", "load_state_dict", "close", "__enter__", "__exit__")
-_BUILT_IN = {name: one.default for name, one in inspect.signature(DataLoader.__init__).parameters.items()}
+_BUILT_IN = {
+    name: one.default for name, one in inspect.signature(DataLoader.__init__).parameters.items()
+}
 _lock = threading.RLock()
 
 
@@ -87,7 +89,8 @@ def _redirect_torchs_class() -> None:
 
 
 def _adopt_descendants(base: type) -> None:
-    for subclass in type.__subclasses__(base):
+    subclasses: list[type] = type.__subclasses__(base)
+    for subclass in subclasses:
         if subclass is not DataLoader:
             _adopt(subclass)
             _adopt_descendants(subclass)

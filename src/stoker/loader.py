@@ -60,7 +60,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     memory_limit: int | None
     progress: bool
     executor: Executor
-    pin_memory_device = accelerate.ReadToRebuild()  # type: ignore[assignment]
+    pin_memory_device = accelerate.ReadToRebuild()
 
     @options.with_defaults
     def __init__(

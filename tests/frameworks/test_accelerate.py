@@ -44,7 +44,9 @@ def test_two_ranks_share_an_epoch_and_skip_into_it(run, kind, config):
     for torchs, ours in ranks:
         assert served_and_marked(ours[0] + ours[1])
         assert not any(row.by_stoker for row in torchs[0])
-        assert [row[:2] for rows in ours for row in rows] == [row[:2] for rows in torchs for row in rows]
+        assert [row[:2] for rows in ours for row in rows] == [
+            row[:2] for rows in torchs for row in rows
+        ]
     first, second = (whole[:BATCH] for _, (whole, _) in ranks)
     assert set(indices(first)).isdisjoint(indices(second))
 

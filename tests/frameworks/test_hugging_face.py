@@ -37,12 +37,14 @@ def test_a_stream_resumes_by_its_own_state(run):
     assert resumed == whole[5:] != []
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("map", 1), ("map", 2), ("stream", 2)])
-def test_the_trainer_trains_evaluates_and_resumes(run, kind, ranks):
-    results = run("training", kind, ranks=ranks)
+@pytest.mark.parametrize(
+    ("kind", "ranks", "saved_at"), [("map", 1, 7), ("map", 2, 4), ("stream", 2, 2)]
+)
+def test_the_trainer_trains_evaluates_and_resumes(run, kind, ranks, saved_at):
+    results = run("training", kind, saved_at, ranks=ranks)
     for trained, evaluated, resumed, (weights, resumed_weights) in results:
         assert served_and_marked(trained + evaluated + resumed)
-        assert resumed == trained[SIZE // ranks + BATCH :]
+        assert resumed == trained[saved_at * BATCH :]
         assert resumed_weights == weights
     assert sorted(row.index for trained, *_ in results for row in trained[: SIZE // ranks]) == EVERY
     assert sorted(row.index for _, evaluated, *_ in results for row in evaluated) == EVERY

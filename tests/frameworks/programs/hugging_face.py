@@ -127,8 +127,8 @@ class Recording(Trainer):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
 
-def training(kind):
-    """Two epochs with an evaluation, and the same again from a checkpoint in the second."""
+def training(kind, saved_at):
+    """Two epochs with an evaluation, and the same again from a checkpoint."""
     stoker.install(batch_transform=mark)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     steps, tokenizer = SIZE // BATCH // ranks, used_tokenizer()
@@ -139,7 +139,7 @@ def training(kind):
         arguments = TrainingArguments(
             "run",
             max_steps=2 * steps,
-            save_steps=steps + 1,
+            save_steps=saved_at,
             per_device_train_batch_size=BATCH,
             per_device_eval_batch_size=BATCH,
             dataloader_num_workers=2,
@@ -161,6 +161,6 @@ def training(kind):
     with contextlib.redirect_stdout(io.StringIO()):
         whole = train()
         whole.evaluate(tokenized("map", tokenizer))
-        resumed = train(f"run/checkpoint-{steps + 1}")
+        resumed = train(f"run/checkpoint-{saved_at}")
     weights = [trainer.model.classifier.weight.tolist() for trainer in (whole, resumed)]
     return whole.trained, whole.evaluated, resumed.trained, weights

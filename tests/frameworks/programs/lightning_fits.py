@@ -128,13 +128,16 @@ def resuming(kind, arguments, limits):
         model = Model(lambda: make_loader(kind, **arguments))
         # Lightning may leave out a validation on resuming, so it must not move the generators.
         validation = stoker.DataLoader(torch.zeros(2, 4, dtype=int), generator=torch.Generator())
-        trainer(4, callbacks, **limits).fit(model, None, validation, ckpt_path=checkpoint)
+        fitter = trainer(-1 if "max_steps" in limits else 4, callbacks, **limits)
+        fitter.fit(model, None, validation, ckpt_path=checkpoint)
         return model.steps
 
     saver = SaveEverywhere()
     whole = fit(0, [saver])
     seed = 0 if torch.distributed.is_initialized() else 1  # only rank 0's generators are saved
-    return {name: (fit(seed, (), f"{name}.ckpt"), whole[step:]) for name, step in saver.steps.items()}
+    return {
+        name: (fit(seed, (), f"{name}.ckpt"), whole[step:]) for name, step in saver.steps.items()
+    }
 
 
 def going_on_with_other_data():

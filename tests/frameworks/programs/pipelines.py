@@ -23,7 +23,9 @@ def shards():
         with open(name, "wb") as file, webdataset.TarWriter(file) as writer:
             for index in range(shard, SIZE, 4):
                 writer.write({"__key__": f"{index:04}", "cls": index, "png": PICTURE})
-    dataset = webdataset.WebDataset(names, shardshuffle=False, nodesplitter=webdataset.split_by_node)
+    dataset = webdataset.WebDataset(
+        names, shardshuffle=False, nodesplitter=webdataset.split_by_node
+    )
     return dataset.decode("rgb8").to_tuple("cls", "png").map(check_and_describe)
 
 
@@ -45,7 +47,11 @@ def shards_beside_torch():
 def web_loader():
     stoker.install(schedule="sample", threads=4)  # neither can apply to a stream
     loader = webdataset.WebLoader(shards(), batch_size=3, num_workers=2, batch_transform=mark)
-    return rows(loader.compose(itertools.chain.from_iterable).shuffle(8).batched(BATCH, collation_fn=torch.stack))
+    return rows(
+        loader.compose(itertools.chain.from_iterable)
+        .shuffle(8)
+        .batched(BATCH, collation_fn=torch.stack)
+    )
 
 
 class Augmented(Computed):
