@@ -97,7 +97,18 @@ def photos(runs: int) -> None:
         print(row(cells, ratios, PHOTO_TARGET))
 
 
-def latency_run(runs: int) -> dict[int, list[float]]:
+def latency_epoch(loader: Any) -> tuple[float, float]:
+    """Samples per second in the whole epoch, and once every worker has given its first batch."""
+    began, arrivals = time.perf_counter(), []
+    for images, _ in loader:
+        images.sum(dtype=images.dtype)
+        arrivals.append(time.perf_counter())
+    whole = len(loader.dataset) / (time.perf_counter() - began)
+    later = arrivals[loader.num_workers - 1 :]
+    return whole, (len(later) - 1) * LATENCY_BATCH / (later[-1] - later[0])
+
+
+def latency_run(runs: int) -> dict[int, list[tuple[float, float]]]:
     """The loaders hand their actors on to one another, so these start once."""
     torch.set_num_threads(1)
     loaders = {
@@ -107,10 +118,10 @@ def latency_run(runs: int) -> dict[int, list[float]]:
         for count in ACTORS
     }
     epoch(loaders[max(ACTORS)])
-    rates: dict[int, list[float]] = {count: [] for count in ACTORS}
+    rates: dict[int, list[tuple[float, float]]] = {count: [] for count in ACTORS}
     for turn in range(runs):
         for count in ACTORS[:: -1 if turn % 2 else 1]:
-            rates[count].append(epoch(loaders[count])[0])
+            rates[count].append(latency_epoch(loaders[count]))
     for loader in loaders.values():
         loader.close()
     leave_ray()
@@ -119,10 +130,14 @@ def latency_run(runs: int) -> dict[int, list[float]]:
 
 def latency(runs: int) -> None:
     rates = contest.isolated(functools.partial(latency_run, runs))
-    print("| Actors | Samples/s | Against one actor | Target |\n|--:|--:|--:|---|")
-    for count, found in rates.items():
-        ratios = [many / one for many, one in zip(found, rates[1], strict=True)]
-        print(row([str(count), f"{statistics.median(found):,.0f}"], ratios, NEAR_LINEAR * count))
+    print("| Timed | Actors | Samples/s | Against one actor | Target |\n|---|--:|--:|--:|---|")
+    for place, timed in enumerate(("Whole epoch", "After start-up")):
+        single = [pair[place] for pair in rates[1]]
+        for count, pairs in rates.items():
+            found = [pair[place] for pair in pairs]
+            ratios = [many / one for many, one in zip(found, single, strict=True)]
+            cells = [timed, str(count), f"{statistics.median(found):,.0f}"]
+            print(row(cells, ratios, NEAR_LINEAR * count))
 
 
 def row(cells: list[str], ratios: list[float], target: float) -> str:

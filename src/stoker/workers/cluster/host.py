@@ -200,13 +200,13 @@ class _Stay:
             slab = self._slabs[sealed.slab.slab]
             slab.reserved = sealed.slab.reserved
             pieces = [(s.offset, Lease(slab.mapping(), *s).array()) for s in merged(sealed.spans)]
-        if time.monotonic() >= self._next_weighing:
-            self._next_weighing = time.monotonic() + _WEIGHING_INTERVAL
-            self._publish(letters.Weight(memory.private_bytes(self._worker.pid)))
         self._report(letters.Progress(self._cells(), moving=True))
         number = self._publish(letters.Delivery(sealed.message, pieces, time.monotonic()))
         if sealed.slab is not None:
             self._lent.append((number, sealed.slab))
+        if time.monotonic() >= self._next_weighing:
+            self._next_weighing = time.monotonic() + _WEIGHING_INTERVAL
+            self._publish(letters.Weight(memory.private_bytes(self._worker.pid)))
 
     def _look(self) -> None:
         worker, activity, now = self._worker, self._worker.activity(), time.monotonic()
