@@ -15,6 +15,7 @@ from stoker.errors import add_note
 # Kept in C structures rather than in __dict__. OSError's strerror and filename are left out:
 # with them set, str() would show them in place of the report.
 _BUILT_IN_FIELDS = ("errno", "code", "name", "path")
+_FRAMES_OF_A_RECURSION = 24
 
 
 class _ClassName(NamedTuple):
@@ -42,7 +43,8 @@ class Failure:
     @classmethod
     def capture(cls, error: BaseException, place: str, *, with_cause: bool = True) -> Failure:
         kind = type(error)
-        trace = "".join(traceback.format_exception(error))
+        limit = _FRAMES_OF_A_RECURSION if isinstance(error, RecursionError) else None
+        trace = "".join(traceback.format_exception(error, limit=limit))
         notes = [str(note) for note in getattr(error, "__notes__", ())]
         if sys.version_info < (3, 11):
             trace += "".join(f"{note}\n" for note in notes)

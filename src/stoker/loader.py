@@ -164,8 +164,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> Any:
         options.check_dataset_kind(self.dataset, self._options)
-        if options.is_data_pipe(self.dataset):
-            return super()._get_iterator()  # which seeds and shards their graphs
+        if options.is_left_to_torch(self.dataset):
+            return super()._get_iterator()
         if self.num_workers == 0:
             if self.timeout != 0:
                 raise AssertionError("timeout needs num_workers > 0")
@@ -258,7 +258,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _keeps_a_place(self) -> bool:
         made = "dataset" in vars(self) and "batch_sampler" in vars(self)
-        return made and not options.is_data_pipe(self.dataset)
+        return made and not options.is_left_to_torch(self.dataset)
 
     def stats(self) -> Stats:
         """A snapshot of what this loader has done."""

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 
-from stoker.errors import show
+from stoker import torch_private
+from stoker.errors import show, warn
 from stoker.fetching.job import ErrorPolicy, Executor, Threads
 from stoker.fetching.progress import MOST_LANES
 from stoker.system import cores
@@ -38,6 +39,7 @@ class _Rule(NamedTuple):
     allows: Callable[[Any], bool]
 
 
+_MOST_WORKERS = 1024
 _COUNT = _Rule("an integer of 0 or more", (numbers.Integral,), lambda value: value >= 0)
 _RULES = {
     "schedule": _Rule(
@@ -87,7 +89,12 @@ def resolve(name: str, value: Any) -> Any:
     if name == "num_workers" and isinstance(value, str):
         if value != "auto":  # TypeError is what torch raises for a string
             raise TypeError(f'num_workers must be an integer or "auto", but got {show(value)}')
-        return AutoWorkers(cores.available())
+        return AutoWorkers(min(cores.available(), _MOST_WORKERS))
+    if name == "num_workers" and isinstance(value, int) and value > _MOST_WORKERS:
+        raise ValueError(
+            f"num_workers must be at most {_MOST_WORKERS}, but got num_workers={show(value)}. Each "
+            "is a process: to overlap more reads, use threads=."
+        )
     if name == "device" and value is not None:
         return _usable_device(value)
     if name in _RULES:
@@ -122,12 +129,29 @@ def _check(name: str, rule: _Rule, value: Any) -> None:
         raise ValueError(f"{name} must be {rule.accepts}, but got {name}={show(value)}")
 
 
-def is_data_pipe(dataset: Any) -> bool:
-    return isinstance(dataset, IterDataPipe | MapDataPipe)
+def is_left_to_torch(dataset: Any) -> bool:
+    """Only torch's own iterator seeds and shards a DataPipe's graph."""
+    return isinstance(dataset, IterDataPipe | MapDataPipe) or bool(torch_private.missing())
+
+
+@functools.cache
+def _warn_of_this_torch() -> None:
+    warn(
+        f"torch {torch.__version__} lacks {', '.join(torch_private.missing())}, which stoker "
+        "needs, so torch's own loader serves the batches: with none of stoker's speed, repairs, "
+        "added arguments or checkpoints. Upgrade stoker, or use a torch that its README names."
+    )
 
 
 def check_dataset_kind(dataset: Any, extra: Options) -> None:
-    if is_data_pipe(dataset):
+    if torch_private.missing():
+        if extra.device is not None or extra.batch_transform is not None:
+            raise RuntimeError(
+                f"device= and batch_transform= cannot work with torch {torch.__version__}, which "
+                f"lacks {', '.join(torch_private.missing())}. Do that in the loop instead."
+            )
+        _warn_of_this_torch()
+    elif is_left_to_torch(dataset):
         given = extra.device, extra.batch_transform, extra.memory_limit, extra.schedule
         chosen = extra.on_error, extra.threads, extra.executor, extra.progress
         if any(given) or chosen != ("raise", 1, "local", False):
@@ -147,7 +171,7 @@ def check_dataset_kind(dataset: Any, extra: Options) -> None:
 
 def defaults_for(dataset: Any) -> dict[str, Any]:
     """Those that suit it. A loader inside a worker is the dataset's own affair."""
-    if not defaults or is_data_pipe(dataset) or get_worker_info() is not None:
+    if not defaults or is_left_to_torch(dataset) or get_worker_info() is not None:
         return {}
     limits: dict[str, Any] = _FOR_STREAMS if isinstance(dataset, IterableDataset) else {}
     return {name: value for name, value in defaults.items() if value in limits.get(name, [value])}

@@ -2,25 +2,59 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils import collate as _collate
-from torch.utils.data._utils import pin_memory as _pin_memory
-from torch.utils.data._utils import worker as _worker
 
 CollateRules = dict[Any, Callable[..., Any]]
 
-stack_tensors: Callable[..., Any] = _collate.collate_tensor_fn
-stack_arrays: Callable[..., Any] = _collate.collate_numpy_array_fn
-profiler_is_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+_UTILS = "utils.data._utils"
+_NEEDED = (
+    *(f"{_UTILS}.collate.{name}" for name in ("collate", "default_collate_fn_map")),
+    *(f"{_UTILS}.collate.{name}" for name in ("collate_tensor_fn", "collate_numpy_array_fn")),
+    *(f"{_UTILS}.worker.{name}" for name in ("WorkerInfo", "_worker_info")),
+    f"{_UTILS}.pin_memory.pin_memory",
+    "utils.data.DataLoader._get_iterator",
+    *("_C._autograd._profiler_enabled", "_C._storage_Use_Count"),
+    *("Tensor._use_count", "Tensor._version", "UntypedStorage._cdata", "TypedStorage._new_shared"),
+    "TypedStorage._element_size",
+)
+_ABSENT: Any = object  # serves as a base class, and is never called
+
+
+def _find(path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return _ABSENT
+
+
+@functools.cache
+def missing() -> list[str]:
+    """The names that this torch lacks. Nothing else in this file may then be used."""
+    return [f"torch.{path}" for path in _NEEDED if _find(path) is _ABSENT]
+
+
+_collate, _pin_memory, _worker = (
+    _find(f"{_UTILS}.{name}") for name in ("collate", "pin_memory", "worker")
+)
+stack_tensors: Callable[..., Any] = _find(f"{_UTILS}.collate.collate_tensor_fn")
+stack_arrays: Callable[..., Any] = _find(f"{_UTILS}.collate.collate_numpy_array_fn")
+profiler_is_on: Callable[[], bool] = _find("_C._autograd._profiler_enabled")
+if TYPE_CHECKING:
+    from torch.utils.data._utils.worker import WorkerInfo as _TorchWorkerInfo
+else:
+    _TorchWorkerInfo = _find(f"{_UTILS}.worker.WorkerInfo")
 
 
 def collate_rules() -> CollateRules:
     """The live table behind default_collate, which users may edit."""
-    return _collate.default_collate_fn_map
+    rules: CollateRules = _collate.default_collate_fn_map
+    return rules
 
 
 def collate_with(samples: Any, rules: CollateRules) -> Any:
@@ -31,7 +65,7 @@ def pin(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)
 
 
-class WorkerInfo(_worker.WorkerInfo):
+class WorkerInfo(_TorchWorkerInfo):
     """torch's, which also notices if anything asks how many workers there are, or which this is."""
 
     consulted = False
@@ -49,7 +83,7 @@ def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
 
 def length_told(loader: DataLoader[Any]) -> int | None:
     """What an iterable dataset answered when len(loader) was last called."""
-    return loader._IterableDataset_len_called
+    return getattr(loader, "_IterableDataset_len_called", None)
 
 
 def forget_iterator(loader: DataLoader[Any]) -> None:

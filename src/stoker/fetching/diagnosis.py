@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,11 +15,41 @@ from stoker.errors import show
 
 _DEEPEST = 8
 _MOST_FIELDS = 1000
+_MOST_VISITS = 100_000
+MOST_NESTING = 100  # always within Python's default recursion limit
+
+
+def bottomless(samples: Sequence[Any], keys: Sequence[Any]) -> str | None:
+    """Describe the first sample that contains itself, or is nested too deeply."""
+    for key, sample in zip(keys, samples, strict=True):
+        if found := lacks_bottom(sample, "sample"):
+            return f"In sample {show(key)}, {found}"
+    return None
+
+
+def lacks_bottom(value: Any, name: str) -> str | None:
+    trail = [(id(value), name, iter(_fields(value, attributes=True)))]
+    for _ in range(_MOST_VISITS):
+        if not trail:
+            break
+        step, field = next(trail[-1][2], (None, None))
+        if step is None:
+            trail.pop()
+        elif any(id(field) == above for above, _, _ in trail):
+            path = "".join(part for _, part, _ in trail[:_DEEPEST]) + step
+            return f"{path} contains itself. Remove that reference before returning it."
+        elif len(trail) > MOST_NESTING:
+            return f"the {name} is nested over {MOST_NESTING} levels deep. Flatten it."
+        else:
+            trail.append((id(field), step, iter(_fields(field, attributes=True))))
+    return None
 
 
 def odd_one_out(samples: Sequence[Any], keys: Sequence[Any]) -> str | None:
     """Describe the first sample whose form differs from most of its batch."""
-    forms = [dict(_form(sample, "sample")) for sample in samples]
+    forms = [
+        dict(itertools.islice(_form(sample, "sample"), _MOST_FIELDS * 10)) for sample in samples
+    ]
     for path in dict.fromkeys(path for form in forms for path in form):
         column = [form.get(path, "missing") for form in forms]
         usual = Counter(column).most_common(1)[0][0]

@@ -128,12 +128,13 @@ class Fetcher:
                 self._seed_all(order, seeds.collate_slot(order.place))
             return job.collate_fn(self.samples if job.batched else self.samples[0])
         except SAMPLE_ERRORS as error:
-            raise blame(error, "collate_fn", self._explain_collate())  # noqa: B904
+            raise blame(error, "collate_fn", self._explain_collate(error))  # noqa: B904
         finally:
             self.stopwatch.collate_seconds = time.monotonic() - began
 
-    def _explain_collate(self) -> str:
-        found = self.diagnose(diagnosis.odd_one_out)
+    def _explain_collate(self, error: BaseException) -> str:
+        too_deep = isinstance(error, RecursionError) and self.diagnose(diagnosis.bottomless)
+        found = too_deep or self.diagnose(diagnosis.odd_one_out)
         if found is None and self._job.collate_fn is default_collate:
             found = self.refused_field(lambda field: default_collate([field]))
             found = found and f"{found}, which the default collate_fn cannot batch."

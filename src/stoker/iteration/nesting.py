@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from stoker.audit import graph
+from stoker.errors import add_note
+from stoker.fetching.diagnosis import lacks_bottom
 
 _LEAVES: tuple[type, ...] = (*graph.ATOMS, type, types.FunctionType, types.ModuleType)
 
@@ -57,6 +59,9 @@ def map_tensors(
 
     try:
         return visit(batch)
+    except RecursionError as error:
+        add_note(error, f"On the way to the device: {lacks_bottom(batch, 'batch') or 'see above.'}")
+        raise
     finally:
         done.clear()  # `visit` is in a reference cycle, which would keep the batch's buffer
 

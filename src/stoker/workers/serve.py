@@ -238,6 +238,11 @@ class _Server:
         except MemoryError:
             raise
         except Exception as error:
+            if isinstance(error, RecursionError) and (
+                too_deep := self._fetcher.diagnose(diagnosis.bottomless)
+            ):
+                add_note(error, too_deep)
+                raise
             field = self._fetcher.refused_field(packing.pack) or (
                 f"In the batch of {name_samples(self._fetcher.keys)}, "
                 f"{diagnosis.innermost_refused(batch, 'batch', packing.pack)}"
