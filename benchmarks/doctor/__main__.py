@@ -89,7 +89,10 @@ def main() -> int:
             missed = True
             continue
         source = script.read_text()
-        gain = rate(paste(source, advice), options.seconds) / rate(source, options.seconds)
+        versions = source, paste(source, advice)
+        # In turns, since a shared host's speed drifts.
+        rates = [rate(versions[n], options.seconds) for n in (0, 1, 1, 0)]
+        gain = (rates[1] + rates[2]) / (rates[0] + rates[3])
         missed |= abs(gain / advice["gain"] - 1) > TOLERANCE
         stated = f"{advice['gain']:.1f}{'' if advice['measured'] else ' (estimate)'}"
         change = advice["message"].partition(". ")[0].removeprefix("Pass ").rstrip(".")

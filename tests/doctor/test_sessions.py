@@ -39,11 +39,15 @@ def test_a_worker_that_keeps_the_gil_for_ever_is_found(tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "status", "says"),
-    [("os.kill(os.getpid(), 9)", -9, "SIGKILL"), ("os._exit(7)", 7, "exit status 7")],
-    ids=["killed", "os._exit"],
+    [
+        ("os.kill(os.getpid(), 11)", -11, "11)): it was killed by signal SIGSEGV"),
+        ("os._exit(7)", 7, "exit status 7"),
+    ],
+    ids=["segfault", "os._exit"],
 )
 def test_what_was_learned_survives_a_sudden_end(tmp_path, ending, status, says):
-    loop = f"for step, _ in enumerate(DataLoader(Slow(), 8)):\n    step == 12 and {ending}\n"
+    loop = "import resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+    loop += f"for step, _ in enumerate(DataLoader(Slow(), 8)):\n    step == 12 and {ending}\n"
     report = examine(write(tmp_path, SLOW + loop), seconds=30)
     assert (report["outcome"], report["exit_status"]) == ("failed", status)
     assert says in report["notes"][0]

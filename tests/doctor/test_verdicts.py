@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from stoker.doctor.analysis import diagnosis, plans
-from stoker.doctor.records import Call, Dump, Frame, Holding, Note, Trial, Vitals
+from stoker.doctor.records import Call, Dump, Frame, Holding, Note, Tick, Trial, Vitals
 from tests.doctor.recordings import COLLATE, FETCH, FILE, NAME, READ, SOURCE, Loop
 
 MIB = 1 << 20
@@ -66,6 +66,12 @@ def test_a_sample_that_only_waited_for_a_core_is_no_straggler():
     loop = Loop().epoch(sample=0.004)
     ended = loop.spend(None, loop.now, 2.0, "sample", READ, 3, cpu=0.002, queued=0.998)
     assert loop.add(Call(NAME, loop.now, ended, "batch")).judged().verdict == "cpu"
+
+
+def test_a_late_tick_does_not_make_a_straggler_of_a_quick_sample():
+    loop = Loop().epoch(sample=0.004)
+    late = [record for record in loop.records if type(record) is Tick][100]
+    assert loop.add(late._replace(unit=-1, seconds=2.0, cpu=2.0)).judged().verdict == "cpu"
 
 
 def test_the_time_between_epochs_is_no_part_of_the_loop():

@@ -159,7 +159,7 @@ class Crash(NamedTuple):
 
 
 class Dump(NamedTuple):
-    """Where a process's main thread stood when it was stopped. It needs no GIL."""
+    """Where a process's main thread stood when it was stopped, or crashed. It needs no GIL."""
 
     pid: int
     frames: list[Frame]

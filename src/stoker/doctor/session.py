@@ -56,20 +56,21 @@ class _Session:
         self._wait(setup, lambda: folder.pids(STACK))  # the import of torch is not held against it
         if folder.pids(STACK) and self._wait(setup, lambda: folder.pids(CALLS)):
             self._wait(seconds)
-        parked = False
+        parked, watched = False, time.monotonic() - self._began
         if stopping := bool(folder.pids(CALLS)) and self._is_running():
             parked = self._stop(min(max(seconds, _GRACE[0]), _GRACE[1]))
         # With a doctor for each rank, this one's script may have lost a peer to another's.
         lost_peer = stopping and os.environ.get("WORLD_SIZE", "1") != "1"
         now, status = time.monotonic(), self._script.poll()
         alive = {process.pid for process in self._tree()}
-        open_calls = [c for pid in folder.pids(CALLS) & alive for c in folder.open_calls(pid, now)]
+        recent = folder.pids(CALLS) & {self._script.pid, *alive}
+        open_calls = [call for pid in recent for call in folder.open_calls(pid, now)]
         if self._interrupted.is_set():
             ending = Ending("interrupted", None, now - self._began)
         elif status is not None and not (parked or lost_peer):
             ending = Ending("exited", status, now - self._began)
         else:
-            ending = Ending("deadline", None, now - self._began)
+            ending = Ending("deadline", None, watched)
         if status is None and not parked:
             self._ask_for_stacks(folder.pids(STACK) & alive)
         unwinds = self._interrupted.is_set() and bool(folder.pids(CALLS))

@@ -10,12 +10,12 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from stoker.doctor.analysis.subject import Subject
-from stoker.doctor.records import Tick
+from stoker.doctor.records import Tick, Work
 
 Cause = Literal["startup", "stragglers", "transfer", "load"]
 
@@ -44,7 +44,16 @@ class Run:
     @property
     def seconds(self) -> float:
         """Without its waits for a core, which make any sample slow on a busy machine."""
-        return sum(max(0.0, tick.seconds - tick.queued / tick.share) for tick in self.ticks)
+        return sum(max(0.0, tick.seconds - tick.queued / tick.share) for tick in self._looks)
+
+    @property
+    def sampled(self) -> float:
+        return sum(tick.seconds for tick in self._looks)
+
+    @property
+    def _looks(self) -> Iterable[Tick]:
+        """One look gives a tick for each thread of a pool that works on it."""
+        return {tick.ended: tick for tick in self.ticks}.values()
 
 
 @dataclass(frozen=True)
@@ -128,9 +137,27 @@ def _slow_runs(subject: Subject, runs: list[Run]) -> dict[Run, Cause]:
             if seconds >= max(_SLOW_SECONDS, _SLOW_FACTOR * rest / (count - number)):
                 best = number
         slow += [run for _, run in timed[:best]]
+    slow = list(_confirmed(subject, slow))
     first = _firsts(subject, slow)
     opening = sum(run.seconds for run in first) >= _FIRST_FEW * sum(run.seconds for run in slow)
     return {run: "startup" if opening and run in first else "stragglers" for run in slow}
+
+
+def _confirmed(subject: Subject, slow: list[Run]) -> Iterator[Run]:
+    """A sampler that was itself held up makes one quick sample look long. Its exact time tells."""
+    works = defaultdict[int, list[Work]](list)
+    for each in subject.works if slow else ():
+        works[each.pid].append(each)
+    for run in slow:
+        tick = run.ticks[0]
+        place = bisect.bisect(works[tick.pid], tick.ended, key=lambda work: work.began)
+        work = works[tick.pid][place - 1] if place else None
+        if work is None or work.began + work.seconds + _MOMENT < tick.ended:
+            confirmed = len(run.ticks) > 1  # its batch was never finished
+        else:
+            confirmed = (work.slowest[0][0] if work.slowest else work.seconds) >= run.seconds / 2
+        if confirmed:
+            yield run
 
 
 def _firsts(subject: Subject, slow: list[Run]) -> set[Run]:

@@ -90,7 +90,8 @@ def _ending(recording: Recording) -> str:
     if ending.status < 0:
         known = {number.value: number.name for number in signal.Signals}
         name = known.get(-ending.status, str(-ending.status))
-        return f"The script crashed {after}: it was killed by signal {name}."
+        where = "".join(_at(recording, dump.frames) for dump in recording.of(Dump)[:1])
+        return f"The script crashed {after}{where}: it was killed by signal {name}."
     failed = f"The script failed with exit status {ending.status} {after}"
     for crash in recording.of(Crash):
         return f"{failed}{_at(recording, crash.frames)}: {crash.summary.splitlines()[0]}"
@@ -103,7 +104,9 @@ def _absences(recording: Recording, found: list[Subject]) -> list[str]:
     if found:
         last = max(found, key=lambda subject: subject.calls[-1].ended)
         own = [dump for dump in dumps if dump.pid == last.loader.pid]
-        if not own or any(subject.calls[-1].kind == "open" for subject in found):
+        if recording.ending.how == "exited" or not own:
+            return []
+        if any(subject.calls[-1].kind == "open" for subject in found):
             return []
         return [
             f"It had not asked for a batch for over {hangs.LEAST_SECONDS:.0f} s: it was busy or "
@@ -114,6 +117,7 @@ def _absences(recording: Recording, found: list[Subject]) -> list[str]:
     if made:
         where = _at(recording, made[0].site)
         notes = [f"It made {count(len(made), 'DataLoader')}{where}, but iterated none."]
+        notes.append("A DataPipe, or a subclass with an iterator of its own, cannot be observed.")
     if recording.ending.how == "deadline":
         where = _at(recording, dumps[0].frames) if dumps else ""
         notes.append(

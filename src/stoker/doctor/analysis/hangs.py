@@ -50,7 +50,7 @@ def unended(subject: Subject, blame: Blame) -> list[Hang]:
     least = max(LEAST_SECONDS, _TIMES_THE_SLOWEST * max(done, default=0.0))
     hangs, births = [], [joined.at for joined in subject.joined]
     for run in going:
-        if sum(tick.seconds for tick in run.ticks) >= least:
+        if run.sampled >= least:
             tick = run.ticks[-1]
             where = _STAGES[tick.stage]
             if tick.key is not None:

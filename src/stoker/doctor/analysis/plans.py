@@ -186,7 +186,8 @@ def estimated(case: Case, changes: Changes) -> float:
         lanes = max(1, after["num_workers"])
         alone /= _threads(after, 1) / _threads(subject.loader.arguments, 1)
         bounds = step, alone / lanes, cpu / lanes, (cpu + step_cpu) / subject.loader.cores
-        in_proportion = steady * subject.workers / lanes / _threads(changes, 1)
+        one_lane = steady * subject.workers or steady - step
+        in_proportion = one_lane / lanes / _threads(changes, 1)
         steady = min(steady, max(*bounds, in_proportion))
     start, length = startup / len(subject.epochs), epoch_length(subject)
     before = start + length * (subject.seconds - startup) / batches

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.padding import Padding
 from rich.syntax import Syntax
 from rich.text import Text
@@ -26,8 +26,7 @@ def show(report: Report, stream: TextIO) -> None:
         if isinstance(line, Text):
             line.plain = line.plain.encode(encoding, "backslashreplace").decode(encoding)
         if console.is_terminal:
-            padded: RenderableType = Padding(line, (0, 0, 0, indent), expand=False)
-            console.print(padded)
+            console.print(Padding(line, (0, 0, 0, indent), expand=False) if indent else line)
         else:  # unwrapped, so that paths and code can be searched for and copied
             text = line.plain if isinstance(line, Text) else line.code
             text = text.encode(encoding, "backslashreplace").decode(encoding)
@@ -37,7 +36,8 @@ def show(report: Report, stream: TextIO) -> None:
 
 
 def _text(value: object, style: str = "", *, keep: str = "\n") -> Text:
-    return Text(words.visible(value, keep=keep), style, overflow="fold")
+    # The style goes on a span: a text's own would spread to whatever is added to it.
+    return Text.assemble((words.visible(value, keep=keep), style), overflow="fold")
 
 
 def _lines(report: Report, *, rich: bool) -> Iterator[Line]:

@@ -96,7 +96,7 @@ class Watch:
         position = 0 if cells is None else cells[progress.POSITION]
         by_cpu = helped = False
         if stage is None:
-            if self.worker is not None:
+            if self.worker is not None or boundary is None:  # idle, or back in its loop
                 return []
             by_cpu = not any(frame.users for frame in frames)
             stage = "receive" if by_cpu or stacks.is_copying(boundary) else "loop"
@@ -104,11 +104,9 @@ class Watch:
         sights = [_Sight(stage, position, frames, boundary)]
         if lanes := [] if cells is None else progress.in_flight(cells):
             sights, helped = self._lanes(threads, lanes, boundary), True
-        elif stacks.waits_for_threads(frames) and not by_cpu:
-            helpers = self._helpers(threads)
-            sights = [
-                _Sight(stage, position, frames + each, boundary) for each in helpers
-            ] or sights
+        elif stacks.waits_for_pool(frames) and not by_cpu:
+            helpers = self._helpers(threads) or [[]]
+            sights = [_Sight(stage, position, frames + each, boundary) for each in helpers]
             helped = True
         keys = [self._identify(task, sight, now) for sight in sights]
         self._units = {name: self._units[name] for name, _ in keys}

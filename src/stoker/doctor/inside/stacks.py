@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import traceback
 from collections.abc import Iterator
@@ -18,9 +19,8 @@ _COPYING = tuple(
     places.PACKAGE + part
     for part in ("transport", f"fetching{os.sep}rows.py", f"fetching{os.sep}parts.py")
 )
-_THREADING = tuple(
-    places.STANDARD_LIBRARY + part
-    for part in ("threading.py", "queue.py", "concurrent", f"multiprocessing{os.sep}pool.py")
+_POOLS = tuple(
+    places.STANDARD_LIBRARY + part for part in ("concurrent", f"multiprocessing{os.sep}pool.py")
 )
 _IDLE_HELPERS = ("_worker", "worker", "wait", "get", "put", "select")
 
@@ -76,8 +76,10 @@ def is_copying(boundary: FrameType | None) -> bool:
     return boundary is not None and boundary.f_code.co_filename.startswith(_COPYING)
 
 
-def waits_for_threads(frames: list[Frame]) -> bool:
-    return bool(frames) and frames[-1].file.startswith(_THREADING)
+def waits_for_pool(frames: list[Frame]) -> bool:
+    """A wait on a queue or an event is not followed: any thread at all might be meant."""
+    called = itertools.takewhile(lambda frame: not frame.users, reversed(frames))
+    return any(frame.file.startswith(_POOLS) for frame in called)
 
 
 def is_at_work(frames: list[Frame]) -> bool:

@@ -59,6 +59,8 @@ class Station:
         descriptor = os.open(unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if DUMP_SIGNAL is not None:
             faulthandler.register(DUMP_SIGNAL, descriptor)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(descriptor)
         else:
             os.close(descriptor)
         unnamed.replace(folder.file(self.pid, STACK))
