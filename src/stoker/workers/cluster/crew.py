@@ -65,7 +65,11 @@ class Crew:
         data, libraries = shipment.pack(self._job)
         self._session = session.connect()
         self._session.check_reachable()
-        self._surroundings = Surroundings.here(libraries, ray_sends_code=self._session.sends_code)
+        self._surroundings = Surroundings.here(
+            libraries,
+            caps_blas=self._job.caps_native_threads,
+            ray_sends_code=self._session.sends_code,
+        )
         self._shipped = session.import_ray().put(data)
         started: list[Worker] = []
         try:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stoker.fetching.job import Job
+from stoker.system import procfs
 from stoker.system.shared_file import SharedFile
 from stoker.transport import packing
 from stoker.transport.channel import Channel
@@ -40,7 +41,7 @@ class ShippedParcel(Parcel):
     def open(self) -> Job:
         self._surroundings.enter()
         job = shipment.unpack(self._data, self._address)
-        if not job.caps_native_threads:
+        if not procfs.was_forked():
             self._surroundings.match_blas()
         return job
 

@@ -128,6 +128,7 @@ class _Stay:
         method = "fork" if sys.platform == "linux" else "spawn"
         if method == "fork":
             begin.surroundings.import_libraries()
+            begin.surroundings.match_blas()
         gc.disable()  # until the child has frozen what it inherits
         try:
             self._worker = WorkerProcess(method, begin.identity, self._parcel, guest.main)

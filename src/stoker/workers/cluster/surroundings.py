@@ -28,7 +28,7 @@ class Surroundings(NamedTuple):
     blas_threads: int
 
     @classmethod
-    def here(cls, libraries: list[str], *, ray_sends_code: bool) -> Surroundings:
+    def here(cls, libraries: list[str], *, caps_blas: bool, ray_sends_code: bool) -> Surroundings:
         """If Ray sends a working directory, a node's folder of the same name must not hide it."""
         folder, path = None, [entry for entry in sys.path if os.path.isabs(entry)]
         with contextlib.suppress(OSError):
@@ -38,7 +38,7 @@ class Surroundings(NamedTuple):
         if ray_sends_code:
             folder, early = None, 0
         pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
-        threads = max((pool["num_threads"] for pool in pools), default=1)
+        threads = 1 if caps_blas else max((pool["num_threads"] for pool in pools), default=1)
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
         return cls(path[:early], path[early:], folder, _PACKAGE, libraries, dtype, threads)
 
@@ -58,8 +58,14 @@ class Surroundings(NamedTuple):
         torch.set_default_dtype(getattr(torch, self.default_dtype))
 
     def match_blas(self) -> None:
-        """Ray leaves an actor one thread, which would change the last bits of sums."""
-        threadpoolctl.threadpool_limits(min(self.blas_threads, os.cpu_count() or 1), "blas")
+        """Ray leaves an actor one thread, which would change the last bits of sums.
+
+        Best done before the fork, and only once: setting the count starts threads, which spin.
+        """
+        wanted = min(self.blas_threads, os.cpu_count() or 1)
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
+        if any(pool["num_threads"] != wanted for pool in pools.info()):
+            pools.limit(limits=wanted)
 
     def translate(self, dump: str) -> str:
         """Reports tell stoker's frames from the user's by their path."""
