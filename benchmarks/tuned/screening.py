@@ -57,7 +57,8 @@ class Screening:
         started = time.monotonic()
         with closing(Trainer(self._task, setup)) as trainer:
             if warm:
-                trainer.run(workload.samples // 4 if whole else 2 * workload.batch_size)
+                batches = workload.samples // workload.batch_size // 4 if whole else 2
+                trainer.run(batches * workload.batch_size)
             rate = trainer.run(cap=None if whole else cap, deadline=DEADLINE).rate(from_iter=False)
         print(f"  {setup}: {rate:,.0f}/s, in {time.monotonic() - started:.1f} s", file=sys.stderr)
         self.rates[str(setup)] = rate
