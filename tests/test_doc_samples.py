@@ -68,4 +68,9 @@ def test_a_whole_program(number, tmp_path):
     for package in re.findall(r"(?m)^(?:from|import) (\w+)", PROGRAMS[number]):
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
-    run_script(tmp_path, PROGRAMS[number], env=QUIET)
+    try:
+        run_script(tmp_path, PROGRAMS[number], env=QUIET)
+    except AssertionError as error:
+        if "couldn't connect to" not in str(error):
+            raise
+        pytest.skip("its model cannot be downloaded")

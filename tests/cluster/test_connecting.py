@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import textwrap
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ import stoker
 from tests.support.datasets import Computed
 from tests.support.messages import assert_mentions, text_of
 from tests.support.processes import isolated, linux_only, run_script
+from tests.test_doc_samples import samples
+from tests.test_docs import ROOT
 
 pytestmark = linux_only
 
@@ -107,4 +110,6 @@ def test_a_script_gets_a_silent_cluster_on_loopback(tmp_path, ray_folder):
         still_open = iter(loader)
     """
     folder = {"RAY_TMPDIR": ray_folder, "RAY_ADDRESS": ""}
-    assert run_script(tmp_path, script, env=folder) == ("", "")
+    (sample,) = samples(ROOT / "docs" / "ray.md")
+    printed = run_script(tmp_path, sample + textwrap.dedent(script), env=folder)
+    assert printed == ("torch.Size([32, 3, 64, 64])\n" * 8, "")

@@ -341,3 +341,17 @@ def test_a_killed_training_process_leaves_no_actor(address, journal):
         assert eventually(journal.entries, within=60)
         os.kill(pid, signal.SIGKILL)
         assert all_exit(journal.entries()[0], within=30)
+
+
+@on_cluster
+def test_a_checkpoint_goes_on_with_the_same_draws():
+    def make(loader):
+        return loader(Computed(with_draws), 8, shuffle=True, num_workers=2)
+
+    with make(stoker.DataLoader) as local:
+        iterator = iter(local)
+        next(iterator), next(iterator), next(iterator)
+        state, rest = local.state_dict(), list(iterator)
+    loader = make(on_ray)
+    loader.load_state_dict(state)
+    assert_same(list(loader), rest, "the rest")
