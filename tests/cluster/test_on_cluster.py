@@ -346,7 +346,7 @@ def test_a_killed_training_process_leaves_no_actor(address, journal):
 @on_cluster
 def test_a_checkpoint_goes_on_with_the_same_draws():
     def make(loader):
-        return loader(Computed(with_draws), 8, shuffle=True, num_workers=2)
+        return loader(Computed(with_draws, SIZE), 8, shuffle=True, num_workers=2)
 
     with make(stoker.DataLoader) as local:
         iterator = iter(local)
