@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from stoker.doctor.analysis import diagnosis, plans
-from stoker.doctor.records import Call, Dump, Frame, Holding, Note, Tick, Trial, Vitals
+from stoker.doctor.records import Call, Dump, Frame, Holding, Note, Stack, Tick, Trial, Vitals
 from tests.doctor.recordings import COLLATE, FETCH, FILE, NAME, READ, SOURCE, Loop
 
 MIB = 1 << 20
@@ -72,6 +72,15 @@ def test_a_late_tick_does_not_make_a_straggler_of_a_quick_sample():
     loop = Loop().epoch(sample=0.004)
     late = [record for record in loop.records if type(record) is Tick][100]
     assert loop.add(late._replace(unit=-1, seconds=2.0, cpu=2.0)).judged().verdict == "cpu"
+
+
+def test_time_in_an_installed_transform_is_traced_to_the_line_that_makes_it():
+    loop = Loop(4, source=SOURCE + "transform = T.Blur(9)\n").epoch(sample=0.02)
+    frames = [Frame("/venv/site-packages/vision.py", 90, "forward", False, "Blur")]
+    loop.add(*(Stack(pid, READ, frames) for pid in loop.pids))
+    found = advice(loop.judged())
+    assert "Make Blur cheaper" in found.message
+    assert (found.place.file, found.place.line) == (FILE, 7)
 
 
 def test_the_time_between_epochs_is_no_part_of_the_loop():

@@ -33,7 +33,7 @@ class Place(NamedTuple):
     source: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}"
+        return f"{self.file}:{self.line}" + (f" in {self.function}" if self.function else "")
 
 
 class Sample(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from stoker.doctor import places
 from stoker.doctor.analysis import findings, hangs, plans, rewrite
 from stoker.doctor.analysis.blame import wall
 from stoker.doctor.analysis.plans import Changes
@@ -145,8 +146,11 @@ def _less_work(case: Case) -> Iterator[Finding]:
     elif not (loader.stateful and subject.workers < loader.arguments["num_workers"]):
         if case.slowness == "cpu" and not tried and subject.workers >= loader.cores:
             lead = "Every core is already loading. "
+        what, transform = "this line", next(findings.transforms(case), None)
+        if place and not places.is_users(place.file) and transform and transform.place:
+            what, hottest, place = transform.message.split()[0], transform, transform.place
         share = hottest.share or share if hottest else share
-        message = f"{lead}Make this line cheaper. The gain is for half of its time."
+        message = f"{lead}Make {what} cheaper. The gain is for half of its time."
         yield Finding("advice", message, place, gain=plans.without(case, share / 2))
         yield from _precomputing(case)
 

@@ -40,7 +40,7 @@ def gather(case: Case) -> list[Finding]:
         found += [
             *lines(case),
             *_starts(case),
-            *_transforms(case),
+            *transforms(case),
             *_transfer(case),
             *_slow_samples(case),
         ]
@@ -138,7 +138,7 @@ def _lines_of(subject: Subject, ticks: list[Tick], total: float, during: str) ->
         yield Finding("line", message, *subject.blamed(frames), share)
 
 
-def _transforms(case: Case) -> Iterator[Finding]:
+def transforms(case: Case) -> Iterator[Finding]:
     subject, total = case.subject, wall(case.subject.ticks)
     seconds = defaultdict[str, float](float)
     for tick in subject.ticks:
@@ -150,9 +150,8 @@ def _transforms(case: Case) -> Iterator[Finding]:
             seconds[frame.transform] += tick.seconds * tick.share
     for name in sorted(seconds, key=lambda name: -seconds[name])[:_MOST]:
         if (share := seconds[name] / total) >= _LEAST_SHARE:
-            yield Finding(
-                "transform", f"{name} takes {share:.0%} of the loading time.", share=share
-            )
+            message = f"{name} takes {share:.0%} of the loading time."
+            yield Finding("transform", message, subject.construction(name), share=share)
 
 
 def _transfer(case: Case) -> Iterator[Finding]:

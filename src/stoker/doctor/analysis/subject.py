@@ -14,6 +14,7 @@ from stoker.doctor import places
 from stoker.doctor.records import (
     Call,
     Frame,
+    Function,
     Holding,
     Joined,
     Loader,
@@ -128,6 +129,15 @@ class Subject:
     @property
     def site(self) -> Place | None:
         return self.place(places.culprit(self.loader.site))
+
+    def construction(self, name: str) -> Place | None:
+        """Where the script, or a file of its loading code, makes an object of that class."""
+        files: list[Frame | Function] = [*reversed(self.loader.site), *self.loader.functions]
+        for file in dict.fromkeys(each.file for each in files):
+            for line, source in enumerate(self.recording.sources.get(file, []), 1):
+                if re.search(rf"(?<!class )\b{re.escape(name)}\(", source.partition("#")[0]):
+                    return Place(file, line, "", source.strip())
+        return None
 
     def search(self, *patterns: str, reading_only: bool = False) -> Place | None:
         """The first line of the loading code that matches, trying the patterns in turn."""

@@ -28,6 +28,7 @@ _STAGES: dict[int, Stage] = {
     Phase.PACKING: "pack",
 }
 _MOST_THREADS = 8  # looked at in one tick
+_MOSTLY = 0.85
 _NAMED_AFTER = 0.2
 _units = itertools.count()
 
@@ -115,7 +116,7 @@ class Watch:
         self._counted = totals
         if by_cpu:  # the rest of the loader's own time is its wait for workers
             seconds = min(seconds, cpu)
-        elif cpu + queued < seconds / 2 and (helped or procfs.waits_for_thread(clock.native)):
+        elif cpu + queued < _MOSTLY * seconds and (helped or procfs.waits_for_thread(clock.native)):
             # Many threads that mostly wait also queue side by side, which is no sign of computing.
             most = 3 * process_cpu if lanes else seconds
             cpu, queued = max(cpu, process_cpu), min(queued + self._helpers_queued(), most)
