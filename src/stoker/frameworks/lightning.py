@@ -38,6 +38,17 @@ def hook_if_imported() -> None:
             wrap(loops.fetchers._DataFetcher, "__next__", _fetch)
 
 
+def drop_wrong_record(loader: Any, stokers_class: type) -> None:
+    """Lightning records the arguments of the loader classes that exist when it calls a hook.
+
+    If stoker's is first imported inside the hook, those are the ones that it passed to torch's.
+    With no record, Lightning rebuilds the loader from its attributes.
+    """
+    if "__pl_saved_args" in vars(loader) and "__old__init__" not in vars(stokers_class):
+        for name in [name for name in vars(loader) if name.startswith("__pl_saved_")]:
+            del vars(loader)[name]
+
+
 def _all_stokers(combined: Any) -> bool:
     return combined is not None and all(map(is_stokers, combined.flattened))
 
