@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import memory, report, speed
+from benchmarks.arguments import parse
 from benchmarks.loaders import BASELINE, SUBJECT
 from benchmarks.trainer import TrainerError
 from benchmarks.workloads import WORKLOADS, Case
@@ -16,17 +17,8 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m benchmarks",
         description="Compare stoker with torch's loader and print Markdown tables.",
     )
-    parser.add_argument(
-        "workloads", nargs="*", metavar="workload", help=f"{', '.join(WORKLOADS)} (default: all)"
-    )
-    parser.add_argument("--runs", type=int, default=5, help="timed runs per loader (default: 5)")
     parser.add_argument("--only", choices=["speed", "memory"], help="measure just this")
-    arguments = parser.parse_args()
-    for name in arguments.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"no workload is called {name!r}: choose from {', '.join(WORKLOADS)}")
-    if arguments.runs < 1:
-        parser.error("--runs must be at least 1")
+    arguments = parse(parser, WORKLOADS, runs=5)
     if arguments.only == "memory" and not memory.AVAILABLE:
         parser.error("memory is measured on Linux only")
     return arguments
@@ -36,7 +28,7 @@ def main() -> None:
     arguments = parse_arguments()
     speeds: dict[Case, dict[str, speed.Speed]] = {}
     peaks: dict[Case, dict[str, dict[int, int]]] = {}
-    for name in dict.fromkeys(arguments.workloads or WORKLOADS):
+    for name in arguments.names:
         workload = WORKLOADS[name]
         with tempfile.TemporaryDirectory(prefix="stoker-benchmark-") as temporary:
             folder = Path(temporary)

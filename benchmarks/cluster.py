@@ -23,6 +23,7 @@ import torch
 
 import stoker
 from benchmarks import datasets, report
+from benchmarks.arguments import parse
 from benchmarks.photos import write_jpegs
 from benchmarks.readers import contest
 
@@ -154,17 +155,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.cluster", description="Measure executor='ray'; print Markdown."
     )
-    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--runs", type=int, default=3, help="runs per contender (default: 3)")
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        if name not in BENCHMARKS:
-            parser.error(f"no benchmark is called {name!r}: choose from {', '.join(BENCHMARKS)}")
-    if arguments.runs < 1:
-        parser.error("--runs must be at least 1")
+    arguments = parse(parser, BENCHMARKS, runs=3)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     print(report.setting(("torch", "ray")))
-    for name in dict.fromkeys(arguments.names or BENCHMARKS):
+    for name in arguments.names:
         print(f"\n## {name}\n", flush=True)
         BENCHMARKS[name](arguments.runs)
 

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.arguments import parse
 from benchmarks.readers import images, memory, shards, video
 
 BENCHMARKS = {
@@ -26,16 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.readers", description="Measure the readers and print Markdown."
     )
-    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--runs", type=int, default=3, help="runs per contender (default: 3)")
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        if name not in BENCHMARKS:
-            parser.error(f"no benchmark is called {name!r}: choose from {', '.join(BENCHMARKS)}")
-    if arguments.runs < 1:
-        parser.error("--runs must be at least 1")
+    arguments = parse(parser, BENCHMARKS, runs=3)
     print(report.setting())
-    for name in dict.fromkeys(arguments.names or BENCHMARKS):
+    for name in arguments.names:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory(prefix="stoker-benchmark-") as temporary:
             os.environ["STOKER_CACHE_DIR"] = os.path.join(temporary, "cache")

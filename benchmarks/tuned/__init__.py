@@ -35,8 +35,8 @@ stopped after 2.5 s. A stopped run counts at the best average that it reached in
 that stopping between two bursts costs it nothing. On `reads` and `http` torch's rate is set by
 the latency alone, so its epoch is one batch per worker, and on `http` it is timed once.
 
-"auto". It runs for 5 s before it is timed. The `auto-` rows screen fixed settings, each after a
-warm-up and, where samples sleep, for a whole epoch, and time the fastest in turns with it.
+"auto". It runs for 5 s before it is timed. The `auto-` rows screen fixed settings, each for a whole
+epoch after a warm-up, and time the fastest in turns with it.
 
 Limits. For decoding, the cores times the rate of one that only loads samples. For arrays, the
 cores times the rate at which one copies them, or the rate from pinned memory to the GPU. For

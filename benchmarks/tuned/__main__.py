@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.arguments import parse
 from benchmarks.report import PACKAGES, setting
 from benchmarks.tuned import report
 from benchmarks.tuned.forked import CallError
@@ -23,18 +24,9 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m benchmarks.tuned",
         description="Compare stoker's faster settings with torch, its peers and the machine.",
     )
-    parser.add_argument(
-        "names", nargs="*", metavar="name", help=f"{', '.join(WORKLOADS)} (default: all)"
-    )
-    parser.add_argument("--runs", type=int, default=3, help="timed runs per set-up (default: 3)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results, for the chart")
     parser.add_argument("--no-peers", action="store_true", help="leave the other libraries out")
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        if name not in WORKLOADS:
-            parser.error(f"no workload is called {name!r}: choose from {', '.join(WORKLOADS)}")
-    if arguments.runs < 1:
-        parser.error("--runs must be at least 1")
+    arguments = parse(parser, WORKLOADS, runs=3)
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"--json: there is no folder {arguments.json.parent}")
     return arguments
@@ -46,7 +38,7 @@ def main() -> int:
     print(machine, end="\n\n")
     results: list[Result] = []
     failed = False
-    for name in dict.fromkeys(arguments.names or WORKLOADS):
+    for name in arguments.names:
         workload, started = WORKLOADS[name], time.monotonic()
         if workload.device == "cuda" and not apart("looking for a GPU", torch.cuda.is_available):
             print(f"`{name}`: skipped, as there is no GPU.\n")

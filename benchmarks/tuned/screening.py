@@ -52,14 +52,12 @@ class Screening:
     def _rate(self, setup: Setup, *, warm: bool) -> float:
         workload = self._task.workload
         cap = SLEEPING_SCREEN_SECONDS if workload.sleeps else SCREEN_SECONDS
-        # A second of a sweep's epoch may be all stragglers, or all the start of its workers.
-        whole = warm and workload.sleeps
         started = time.monotonic()
         with closing(Trainer(self._task, setup)) as trainer:
-            if warm:
-                batches = workload.samples // workload.batch_size // 4 if whole else 2
+            if warm:  # a second of a first epoch may be all stragglers, or all new buffers
+                batches = workload.samples // workload.batch_size // (4 if workload.sleeps else 1)
                 trainer.run(batches * workload.batch_size)
-            rate = trainer.run(cap=None if whole else cap, deadline=DEADLINE).rate(from_iter=False)
+            rate = trainer.run(cap=None if warm else cap, deadline=DEADLINE).rate(from_iter=False)
         print(f"  {setup}: {rate:,.0f}/s, in {time.monotonic() - started:.1f} s", file=sys.stderr)
         self.rates[str(setup)] = rate
         return rate

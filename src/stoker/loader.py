@@ -200,7 +200,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             by_sample=extra.schedule == "sample" or by_default,
             threads=threads,
             cores=cores.available() / max(1, self.num_workers) if threads == "auto" else 1,
-            first_threads=self._record.meter.threads,
             has_peers=ranks.current().total > 1,
             executor=extra.executor,
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,

@@ -49,6 +49,7 @@ class Setting:
     prepare_thread: Callable[[], object] = object
     observe: Callable[[Any], object] = id  # shown the samples before collate_fn can change them
     event_loops: EventLoops = field(default_factory=EventLoops)
+    first_threads: int = 1  # where "auto" starts
 
     @property
     def in_worker(self) -> bool:

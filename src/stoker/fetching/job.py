@@ -30,7 +30,6 @@ class Job:
     by_sample: bool = False  # schedule="sample"
     threads: Threads = 1
     cores: float = 1.0  # what one fetcher may count on
-    first_threads: int = 1  # where "auto" starts
     has_peers: bool = False  # other ranks, which must get as many batches
     executor: Executor = "local"
     worker_hook: WorkerHook | None = None

@@ -52,9 +52,9 @@ class _Run:
 
 
 class Lanes:
-    def __init__(self, cells: memoryview, job: Job) -> None:
+    def __init__(self, cells: memoryview, job: Job, first: int) -> None:
         self._cells = cells
-        self._pacer = Pacer(job.first_threads, job.cores) if job.threads == "auto" else None
+        self._pacer = Pacer(first, job.cores) if job.threads == "auto" else None
         self._fixed = 1 if job.threads == "auto" else job.threads
 
     @property
@@ -97,8 +97,10 @@ class Lanes:
 class ThreadLanes(Lanes):
     """A lane is always the same thread, so what a thread has opened for itself stays in use."""
 
-    def __init__(self, cells: memoryview, job: Job, prepare: Callable[[], object]) -> None:
-        super().__init__(cells, job)
+    def __init__(
+        self, cells: memoryview, job: Job, first: int, prepare: Callable[[], object]
+    ) -> None:
+        super().__init__(cells, job, first)
         self._prepare = prepare
         self._inboxes: list[queue.SimpleQueue[Callable[[Lane], None] | None]] = []
         self._threads: list[threading.Thread] = []
@@ -186,8 +188,8 @@ class EventLoops:
 class TaskLanes(Lanes):
     """The loop has a thread of its own, since a notebook's main thread already runs one."""
 
-    def __init__(self, cells: memoryview, job: Job, loops: EventLoops) -> None:
-        super().__init__(cells, job)
+    def __init__(self, cells: memoryview, job: Job, first: int, loops: EventLoops) -> None:
+        super().__init__(cells, job, first)
         self._loops = loops
         self._thread: threading.Thread | None = None
         self._tasks: list[tuple[Lane, asyncio.Task[None]]] = []

@@ -37,7 +37,9 @@ class MapFetcher(Fetcher):
         super().__init__(job, setting)
         self._lanes: Lanes | None = None
         if job.threads != 1:
-            self._lanes = ThreadLanes(self._cells, job, setting.prepare_thread)
+            self._lanes = ThreadLanes(
+                self._cells, job, setting.first_threads, setting.prepare_thread
+            )
 
     def start_epoch(self) -> None:
         self._by_tensor = tensor_dataset.applies_to(self._job)
@@ -142,7 +144,8 @@ class MapFetcher(Fetcher):
                     self._load_carefully(order, read, self._lanes)
             except IsAsync:
                 self.close()
-                self._lanes = TaskLanes(self._cells, self._job, self._setting.event_loops)
+                first, loops = self._setting.first_threads, self._setting.event_loops
+                self._lanes = TaskLanes(self._cells, self._job, first, loops)
                 continue
             except Exception:
                 if seeder is None or not seeder.went_unseeded():

@@ -39,6 +39,7 @@ class LocalFeed:
         self._cells = progress.private_cells()
         kind = StreamFetcher if job.is_stream else MapFetcher
         setting = Setting(self._cells, "in the training process", event_loops=record.event_loops)
+        setting = replace(setting, first_threads=record.meter.threads)
         self._keeper = None
         if job.caps_native_threads and not tensor_dataset.applies_to(job):
             build_copies = provisions.copy_builder(job)

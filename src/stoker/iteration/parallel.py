@@ -66,7 +66,10 @@ class ParallelFeed:
         self._settings, self._record, self._ladder = settings, record, ladder
         self._base_seed = base_seed
         limit = settings.memory_limit or int(memory.available() * _SHARE_OF_FREE_MEMORY)
-        identities = [Identity(n, ladder.workers, base_seed) for n in range(ladder.workers)]
+        identities = [
+            Identity(number, ladder.workers, base_seed, threads=record.meter.threads)
+            for number in range(ladder.workers)
+        ]
         for identity, heritage in zip(identities, heritages, strict=False):
             identity.heritage = heritage
         seats = list(map(Seat, identities, ladder.start(identities)))

@@ -59,7 +59,9 @@ class Scaler:
         taken = {seat.identity.id for seat in seats}
         numbers = [n for n in range(wanted + len(seats)) if n not in taken]
         identities = [
-            Identity(number, max(wanted, number + 1), self._base_seed)
+            Identity(
+                number, max(wanted, number + 1), self._base_seed, threads=self._record.meter.threads
+            )
             for number in numbers[: max(0, wanted - len(seats))]
         ]
         if identities:

@@ -52,7 +52,7 @@ class Climber:
         elif may_grow and (self._prefers_up or not may_shrink):
             factor = min(self._stride, _BUSY_ENOUGH * self._cores / max(cores_used, 1e-6))
             wanted = min(math.ceil(self.count * max(factor, _SMALLEST_STEP)), most)
-            promised = min(2.0, wanted / self.count) - 1
+            promised = min(2.0, wanted / self.count, self._cores / max(cores_used, 1e-6)) - 1
             self._before = self.count, rate * (1 + _SHARE_OF_PROMISED_GAIN * promised)
             self.count = wanted
         elif may_shrink:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field
 
 from stoker.scheduling.climber import Climber
 
 MOST_WORKERS = 64
 _ROUND = 0.3  # seconds, at least
 _WAITING, _NOT_WAITING = 0.05, 0.02
+_MOST_COSTS = 1000
 _HEADROOM = 1.5
 _FULLY_EMPLOYED = 0.6
 _HARDLY_COMPUTING = 0.3
-_LEFT_TO_THREADS = 0.6  # of the cores; threads can fill the rest at less cost
 
 
 @dataclass
@@ -21,7 +22,7 @@ class _Round:
     seconds: float = 0.0
     waited: float = 0.0
     batches: int = 0
-    samples: int = 0
+    costs: list[float] = field(default_factory=list)  # of each task, in seconds per sample
     busy: float = 0.0
     cpu: float = 0.0
 
@@ -29,9 +30,8 @@ class _Round:
 class Tuner:
     """Outlives epochs, so that short ones add up and later ones start where it left off."""
 
-    def __init__(self, cores: int, *, threads_adapt: bool = False) -> None:
+    def __init__(self, cores: int) -> None:
         self._cores = cores
-        self._threads_adapt = threads_adapt
         self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=4)
         self._round = _Round()
         self._calm_rounds = 0
@@ -41,7 +41,8 @@ class Tuner:
         return self._climber.count
 
     def worked(self, samples: int, seconds: float, cpu: float) -> None:
-        self._round.samples += samples
+        self._round.costs.append(seconds / samples)
+        del self._round.costs[:-_MOST_COSTS]
         self._round.busy += seconds
         self._round.cpu += cpu
 
@@ -73,13 +74,12 @@ class Tuner:
         elif waiting > _WAITING and self.workers < min(self._cores, room):
             self._climber.reset_to(min(self._cores, room, max(needed, 2 * self.workers)))
         elif waiting > _WAITING and employed > _FULLY_EMPLOYED * self.workers:
-            # Per second of work, which the ends of epochs and of rounds do not distort.
-            rate, used = (self.workers * total / done.busy for total in (done.samples, done.cpu))
+            # From the typical task, which stragglers and the ends of epochs do not distort.
+            rate = self.workers / max(statistics.median(done.costs), 1e-9)
+            used = self.workers * done.cpu / done.busy
             # Samples that hardly compute gain from more workers even on a busy machine.
             if used > _HARDLY_COMPUTING * self._cores:
                 used = max(used, self._cores - idle_cores)
-            if self._threads_adapt and used > _LEFT_TO_THREADS * self._cores:
-                room = self.workers
             self._climber.observe(rate, used, room)
         elif self._calm_rounds >= 2:
             self._climber.reset_to(min(self.workers, needed))

@@ -28,6 +28,7 @@ class Identity:
     workers: int
     base_seed: int
     heritage: Heritage = field(default_factory=Heritage)
+    threads: int = 1  # where "auto" starts
 
 
 @dataclass

@@ -137,6 +137,7 @@ class _Server:
                 seeder,
                 build_copies,
                 self._witness.observe,
+                first_threads=identity.threads,
             ),
         )
 
