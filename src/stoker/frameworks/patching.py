@@ -18,7 +18,7 @@ def is_stokers(loader: Any) -> bool:
     return (
         getattr(maker, "__module__", "") == "stoker.loader"
         and "dataset" in vars(loader)
-        and not options.is_data_pipe(loader.dataset)
+        and not options.is_left_to_torch(loader.dataset)
     )
 
 
