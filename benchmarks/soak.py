@@ -126,8 +126,9 @@ class Job:
             return  # a new loader would not list the sample that this one has skipped
         state = self.loader.state_dict()
         self.loader.close()
-        self.loader, self._iterator = make(self.kind), None
+        self.loader = make(self.kind)
         self.loader.load_state_dict(state)
+        self._iterator = iter(self.loader)
         self._tally["resumes"] += 1
 
     def _strike(self) -> None:

@@ -137,6 +137,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
+        lightning.drop_wrong_record(self, DataLoader)
         self.in_order = in_order  # set here, as torch 2.4 and 2.5 lack the argument
         options.check_dataset_kind(dataset, self._options)
         self._find_observer()

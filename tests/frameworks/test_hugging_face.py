@@ -32,9 +32,14 @@ def test_a_stream_splits_over_ranks_and_their_workers(run):
     assert sorted(indices(first + second)) == EVERY
 
 
-def test_a_stream_resumes_by_its_own_state(run):
-    whole, resumed = run("resumed_stream")
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+def test_a_resumed_stream_loses_nothing_in_that_epoch_or_the_next(run, shuffled, arguments):
+    whole, resumed, fast_forwarded = run("resumed_stream", shuffled, arguments)
     assert resumed == whole[5:] != []
+    assert fast_forwarded == shuffled
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,12 @@ def test_fit_and_predict_are_served_and_ranks_share_the_data(run, ranks, in_hook
     assert sorted(row.index for result in results for row in result["predicted"]) == EVERY
 
 
+def test_stokers_class_may_first_be_imported_in_a_hook(run):
+    first, second = run("first_used_in_a_hook", ranks=2)
+    assert served_and_marked(first + second)
+    assert sorted(indices(first + second)) == EVERY
+
+
 def test_install_brings_in_loaders_that_were_written_for_torch(run):
     ranks = run("torchs_loader", ranks=2)
     for first, second in zip(*ranks, strict=True):

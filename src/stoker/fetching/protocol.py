@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stoker.fetching import hugging_face
 from stoker.fetching.copies import Copies
 
 _FREE = 0.0005  # seconds that a snapshot may take and still follow every batch
@@ -33,7 +34,8 @@ def is_stateful(value: Any) -> bool:
     if getattr(type(value), "state_dict", None) is torch.nn.Module.state_dict:
         return False
     try:
-        return callable(value.state_dict) and callable(value.load_state_dict)
+        speaks = callable(value.state_dict) and callable(value.load_state_dict)
+        return speaks and not hugging_face.state_loses_samples(value)
     except Exception:  # whatever a __getattr__ raises
         return False
 
@@ -52,6 +54,13 @@ def load(source: Any, states: list[Any]) -> None:
                 "load_state_dict. Resume with the dataset and sampler that saved it."
             )
         _holder(source).load_state_dict(state)
+        hugging_face.note_start(_holder(source))
+
+
+def new_pass(source: Any) -> Iterator[Any]:
+    hugging_face.forget_start(_holder(source))
+    iterator: Iterator[Any] = iter(source)
+    return iterator
 
 
 def reopen(source: Any, saved: Snapshot) -> Iterator[Any]:

@@ -44,7 +44,7 @@ class StreamFetcher(Fetcher):
         self.drawn = self._batches = 0
         self._ended, self._spares = True, list[Any]()
         self._cells[PHASE] = Phase.OPENING_STREAM
-        self._open(iter(self._job.dataset))
+        self._open(protocol.new_pass(self._job.dataset))
 
     def _open(self, stream: Any) -> None:
         self._stream, self._ended = stream, False
@@ -95,7 +95,7 @@ class StreamFetcher(Fetcher):
         self._ended = True
         if self.may_be_spent and self.is_stateful and not self.drawn:
             self.may_be_spent = False
-            self._open(iter(self._job.dataset))
+            self._open(protocol.new_pass(self._job.dataset))
 
     def anchor(self) -> Anchor | str | None:
         """After a batch. A string says why its state_dict() gives none."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
+import warnings
 
 import datasets
 import tokenizers
@@ -106,18 +108,25 @@ def stream_over_ranks():
     return [row for batch in loader for row in seen(batch)]
 
 
-def resumed_stream():
-    def make():
-        return stoker.DataLoader(stream_from_files(), 2, num_workers=2)
+def resumed_stream(shuffled, arguments):
+    """Two epochs, and the same from a checkpoint in the first."""
 
-    loader, given = make(), []
-    for batch in loader:
-        given.append(batch["index"].tolist())
-        if len(given) == 5:
-            torch.save(loader.state_dict(), "state.pt")
-    loader = make()
-    loader.load_state_dict(torch.load("state.pt", weights_only=True))
-    return given, [batch["index"].tolist() for batch in loader]
+    def make():
+        stream = stream_from_files()
+        stream = stream.shuffle(seed=0, buffer_size=4) if shuffled else stream
+        return stoker.DataLoader(stream, 2, **arguments)
+
+    given = []
+    with make() as loader:
+        for batch in itertools.chain(loader, loader):
+            given.append(batch["index"].tolist())
+            if len(given) == 5:
+                torch.save(loader.state_dict(), "state.pt")
+    with make() as loader, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", stoker.StokerWarning)
+        loader.load_state_dict(torch.load("state.pt", weights_only=True))
+        resumed = [batch["index"].tolist() for batch in itertools.chain(loader, loader)]
+    return given, resumed, any("fast-forwarded" in str(warning.message) for warning in caught)
 
 
 class Recording(Trainer):

@@ -1,5 +1,6 @@
 """Only `torchs_loader` calls stoker.install(): Lightning keeps a loader's class by itself."""
 
+import importlib
 import logging
 import warnings
 
@@ -81,6 +82,16 @@ def fit_and_predict(in_hook):
         "kept": (type(used.num_workers).__name__, used.threads, used.max_errors),
         "batches": used.stats().batches,
     }
+
+
+def first_used_in_a_hook():
+    def make():
+        new_class = importlib.reload(importlib.import_module("stoker.loader")).DataLoader
+        return new_class(Computed(sample, SIZE), BATCH, num_workers=2, batch_transform=mark)
+
+    model = Model(make)
+    trainer(1).fit(model)
+    return [row for _, rows in model.steps for row in rows]
 
 
 class Subclass(TorchLoader):
