@@ -46,7 +46,7 @@ class Climber:
         if before is not None and rate < before[1]:
             self._prefers_up = self.count < before[0]
             self.count, self._held = before[0], self._next_hold
-            self._next_hold = min(4 * self._next_hold, _LONGEST_HOLD)
+            self._next_hold = min(8 * self._next_hold, _LONGEST_HOLD)
         elif self._held:
             self._held -= 1
         elif may_grow and (self._prefers_up or not may_shrink):
