@@ -6,6 +6,8 @@ class again rather than a copy.
 
 from __future__ import annotations
 
+import marshal
+import types
 import weakref
 from typing import Any
 
@@ -30,6 +32,11 @@ def reduce(value: object) -> tuple[Any, ...] | None:
     if id(value) in _sent:
         return _look_up, (id(value),)
     return None
+
+
+def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """Recent cloudpickles drop the file's name, which tracebacks and stall reports need."""
+    return marshal.loads, (marshal.dumps(code),)
 
 
 def _look_up(token: int) -> Any:

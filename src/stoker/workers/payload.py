@@ -175,6 +175,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: dict[int, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return by_value.reduce_code(value)
         if not isinstance(value, type | types.FunctionType):
             return NotImplemented
         name = value.__qualname__
