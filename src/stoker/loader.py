@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
@@ -12,15 +12,11 @@ from stoker import observation, options, ranks, torch_private
 from stoker.audit import bytecode
 from stoker.fetching.job import ErrorPolicy, Executor, Job, Threads
 from stoker.frameworks import accelerate, lightning
-from stoker.iteration import staging
-from stoker.iteration.iterator import Iterator
-from stoker.iteration.record import Record
-from stoker.iteration.settings import Settings
-from stoker.resume.keeper import Subject
-from stoker.resume.sampling import Sampling
 from stoker.stats import Stats
 from stoker.system import cores
-from stoker.workers.supervisor import Limits
+
+if TYPE_CHECKING:
+    from stoker import engine
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
@@ -118,7 +114,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 setattr(self, name, value)
             else:
                 self._set_option(name, value)
-        self._record = Record()
+        from stoker import engine
+
+        self._record = engine.Record()
         super().__init__(
             dataset,
             batch_size,
@@ -175,7 +173,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             if not self.prefetch_factor:
                 raise AssertionError("prefetch_factor must be greater than 0 with workers")
         self._find_observer()
-        iterator = Iterator(self, self._settings(), self._record)
+        from stoker import engine
+
+        iterator = engine.Iterator(self, self._settings(), self._record)
         self._record.iterators.add(iterator)
         return iterator
 
@@ -183,7 +183,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if self._options.executor == "local":  # it counts this machine's cores
             super().check_worker_number_rationality()
 
-    def _subject(self) -> Subject:
+    def _subject(self) -> engine.Subject:
+        from stoker import engine
+
         extra, observer = self._options, self._record.meter.observer
         batched = self.batch_sampler is not None
         is_stream = isinstance(self.dataset, IterableDataset)
@@ -206,16 +208,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
         )
         sampler = self.batch_sampler if batched else self.sampler
-        sampling = Sampling(sampler, self.generator, batched=batched, is_stream=is_stream)
+        sampling = engine.Sampling(sampler, self.generator, batched=batched, is_stream=is_stream)
         persistent = self.persistent_workers and self.num_workers > 0
         transforms = extra.batch_transform is not None
-        return Subject(job, sampling, int(self.num_workers), auto_workers, persistent, transforms)
+        return engine.Subject(
+            job, sampling, int(self.num_workers), auto_workers, persistent, transforms
+        )
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> engine.Settings:
+        from stoker import engine
+
         extra = self._options
         job, sampling, workers, auto_workers, persistent, _ = self._subject()
-        pin = staging.will_pin(self.pin_memory, self.pin_memory_device)
-        return Settings(
+        pin = engine.staging.will_pin(self.pin_memory, self.pin_memory_device)
+        return engine.Settings(
             job=job,
             sampling=sampling,
             sampler=sampling.sampler,
@@ -226,11 +232,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             persistent=persistent,
             in_order=self.in_order,
             context=self.multiprocessing_context,
-            stage=staging.stage_for(extra.device, pin=pin),
+            stage=engine.staging.stage_for(extra.device, pin=pin),
             batch_transform=extra.batch_transform,
             memory_limit=None if extra.memory_limit is None else int(extra.memory_limit),
             progress=extra.progress,
-            limits=Limits(self.timeout, extra.stall_warning, extra.max_restarts),
+            limits=engine.Limits(self.timeout, extra.stall_warning, extra.max_restarts),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -270,7 +276,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             iterator._shutdown_workers()
         torch_private.forget_iterator(self)
         self._record.free_slabs()
-        self._record.lessons.idle_actors.close()
+        self._record.lessons.close()
         self._record.event_loops.close()
 
     def __enter__(self: _Loader) -> _Loader:

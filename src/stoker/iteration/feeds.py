@@ -13,7 +13,7 @@ from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.resume.state import State
 from stoker.scheduling.tuner import MOST_WORKERS, Tuner
-from stoker.workers.ladder import Ladder, WorkersUnusable
+from stoker.workers.ladder import Ladder, StartOver, WorkersUnusable
 
 Feed = LocalFeed | ParallelFeed
 
@@ -47,6 +47,9 @@ def open_feed(settings: Settings, record: Record, base_seed: int, state: State |
     except WorkersUnusable as error:
         explain_local(record, error)
         return LocalFeed(settings, record, str(error), state)
+    except StartOver:
+        pass  # outside the handler, or every error in a forked worker would have it as its context
+    return open_feed(settings, record, base_seed, state)
 
 
 def explain_local(record: Record, error: WorkersUnusable) -> None:

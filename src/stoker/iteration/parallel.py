@@ -99,6 +99,8 @@ class ParallelFeed:
             return f"There is one worker, because {self._ladder.hazard.problem}."
         if self._record.lessons.fork_fails:
             return "Forked workers deadlocked, or could not use CUDA."
+        if self._record.lessons.pickling_fails:
+            return "The dataset cannot be pickled, as multiprocessing's default here would need."
         if self._settings.context is not None:
             return "multiprocessing_context was given."
         return "That is multiprocessing's default here, and so torch's."

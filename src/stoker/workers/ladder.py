@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stoker.audit import inspection
 from stoker.audit.rules import BUILD_PER_WORKER
@@ -13,9 +14,11 @@ from stoker.fetching.job import Job
 from stoker.system import on_linux_route
 from stoker.workers import launcher
 from stoker.workers.arguments import Identity
-from stoker.workers.cluster.crew import Crew, Reserve
 from stoker.workers.payload import Unpicklable
 from stoker.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from stoker.workers.cluster.crew import Crew, Reserve
 
 
 class WorkersUnusable(Exception):
@@ -26,13 +29,29 @@ class WorkersUnusable(Exception):
         self.fix = fix
 
 
+class StartOver(Exception):
+    """The lessons have changed, and a new ladder will start workers another way."""
+
+
 @dataclass
 class Lessons:
     """What a loader has learnt about its dataset, and keeps for later epochs."""
 
     fork_fails: bool = False
+    pickling_fails: bool = False
     workers_fail: bool = False
-    idle_actors: Reserve = field(default_factory=Reserve)
+    idle_actors: Reserve | None = None
+
+    def close(self) -> None:
+        if self.idle_actors is not None:
+            self.idle_actors.close()
+
+
+def _crew_for(job: Job, lessons: Lessons) -> Crew:
+    from stoker.workers.cluster import crew  # which few programs need
+
+    lessons.idle_actors = lessons.idle_actors or crew.Reserve()
+    return crew.Crew(job, lessons.idle_actors)
 
 
 class Ladder:
@@ -43,8 +62,13 @@ class Ladder:
         self._job = job
         self._lessons = lessons
         self._explicit = context is not None
-        self._crew = Crew(job, lessons.idle_actors) if job.executor == "ray" else None
+        self._crew = _crew_for(job, lessons) if job.executor == "ray" else None
         self._usual_method = "ray" if self._crew else launcher.default_method(context)
+        # From Python 3.14 Linux can still fork, though it is no longer the default.
+        is_default = not self._explicit and self._usual_method == launcher.pythons_default()
+        self._may_resort_to_fork = is_default and self._usual_method != "fork" and on_linux_route()
+        if self._may_resort_to_fork and lessons.pickling_fails:
+            self._usual_method, self._may_resort_to_fork = "fork", False
         self._audit = inspection.inspect(job, most, forking=self.method == "fork")
         self.has_helper_threads = self._audit.has_helper_threads
         self.hazard = self._audit.hazard
@@ -63,6 +87,9 @@ class Ladder:
         try:
             return self._launch(self.method, self._audit.repairs, identities)
         except Unpicklable as error:
+            if self._may_resort_to_fork:
+                self._lessons.pickling_fails = True
+                raise StartOver from None
             problem = f"Workers that start by {self.method} get the dataset as a pickle: {error}."
             if self._explicit and self._usual_method != "fork" and on_linux_route():
                 # The script chose this method, and could choose another.

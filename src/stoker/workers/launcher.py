@@ -28,7 +28,11 @@ def default_method(context: Any) -> str:
     if context is not None:
         return str(context.get_start_method())
     chosen = multiprocessing.get_start_method(allow_none=True)
-    return chosen or multiprocessing.get_all_start_methods()[0]
+    return chosen or pythons_default()
+
+
+def pythons_default() -> str:
+    return multiprocessing.get_all_start_methods()[0]
 
 
 def launch(
@@ -47,7 +51,9 @@ def launch(
         )
     started: list[WorkerProcess] = []
     setting = (
-        _guarded_fork(job, repairs) if method == "fork" else _fresh_start(job, in_place_of_fork)
+        _guarded_fork(job, repairs)
+        if method == "fork"
+        else _fresh_start(job, method, in_place_of_fork)
     )
     try:
         with _starting.get(), _allowed_children(), setting as source:
@@ -73,7 +79,7 @@ def _guarded_fork(job: Job, repairs: tuple[Repair, ...]) -> Iterator[Forked]:
 
 
 @contextlib.contextmanager
-def _fresh_start(job: Job, in_place_of_fork: bool) -> Iterator[Payload]:
+def _fresh_start(job: Job, method: str, in_place_of_fork: bool) -> Iterator[Payload]:
     """multiprocessing would run the script again whether or not it has a guard."""
     original, thread = spawn.get_preparation_data, threading.get_ident()
 
@@ -87,11 +93,20 @@ def _fresh_start(job: Job, in_place_of_fork: bool) -> Iterator[Payload]:
         unset = multiprocessing.get_start_method(allow_none=True) is None
         spawn.get_preparation_data = without_main
         try:
-            yield payload
+            with _server_for(job, method):
+                yield payload
         finally:
             spawn.get_preparation_data = original
             if unset:  # a spawn fixes the default as a side effect
                 multiprocessing.set_start_method(None, force=True)
+
+
+def _server_for(job: Job, method: str) -> contextlib.AbstractContextManager[None]:
+    if method != "forkserver":
+        return contextlib.nullcontext()
+    from stoker.workers import fork_server  # Windows has none
+
+    return fork_server.preloading(job)
 
 
 @contextlib.contextmanager
