@@ -1,11 +1,14 @@
 """Checks that apply to every test: nothing leaks, and nothing warns unless the test expects it."""
 
-import pytest
-import torch
+import gc
 
+import pytest
+
+from tests.support.calm import torch
 from tests.support.events import Flag, Journal
 from tests.support.leaks import Baseline
 
+pytest_plugins = ["tests.support.variants"]
 pytest.register_assert_rewrite("tests.support.compare", "tests.support.messages")
 
 WARNING_FILTERS = [
@@ -23,6 +26,11 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", line)
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each search for leaks would walk every library that any test imports
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
@@ -36,8 +44,10 @@ def nothing_left_behind(request):
     baseline = Baseline()
     yield
     # The traceback of a failed test keeps its loaders alive, which is no leak of theirs.
-    leaks = [] if request.node.stash.get(FAILED, False) else baseline.lasting_leaks()
-    baseline.kill_new_children()
+    failed = request.node.stash.get(FAILED, False)
+    leaks = [] if failed else baseline.lasting_leaks()
+    if failed or leaks:
+        baseline.kill_new_children()
     assert not leaks, f"the test left behind: {leaks}"
 
 
@@ -46,6 +56,8 @@ def route(request, monkeypatch):
     """Run the test twice, the second time as on a system without memfd and /proc."""
     if request.param == "portable":
         monkeypatch.setenv("STOKER_PORTABLE", "1")
+    elif request.config.getoption("portable"):
+        pytest.skip("needs memfd and /proc")
     else:
         monkeypatch.delenv("STOKER_PORTABLE", raising=False)
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+from copy import deepcopy
 
 import pytest
 import torch
@@ -72,17 +73,19 @@ def test_import_starts_nothing_patches_nothing_and_needs_no_optional_package(tmp
             )
 
         before = state()
-        import stoker
+        from stoker import *
+        print(state() == before)
+        DataLoader(range(3))
         print(state() == before)
         """,
     )
-    assert output == ("True\n", "")
+    assert output == ("True\nTrue\n", "")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("dataset", [[5, 6, 7], range(3), {0: 1.5, 1: 2.5}, "abc", torch.eye(3)])
 def test_anything_indexable_is_a_dataset(dataset, workers):
-    assert_scenario_like_torch(lambda cls: list(cls(dataset, 2, num_workers=workers)))
+    assert_scenario_like_torch(lambda cls: list(cls(deepcopy(dataset), 2, num_workers=workers)))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import signal
 import threading
 import time
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -22,8 +21,11 @@ from tests.support.datasets import Computed, Stream, share
 from tests.support.events import eventually
 from tests.support.leaks import running
 from tests.support.messages import assert_mentions, stoker_warnings, warns_once
+from tests.support.optional import optional
 from tests.support.processes import die, linux_only, worker_pids
 from tests.support.video import FRAMES, next_number, write_clip
+
+cv2 = optional("cv2")
 
 pytestmark = linux_only
 

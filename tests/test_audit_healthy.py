@@ -72,6 +72,9 @@ class Unhashable(type):
 
 
 class NeedsArguments(random.Random):
+    def __new__(cls, seed, name):
+        return super().__new__(cls)  # Python 3.10's takes one argument at most
+
     def __init__(self, seed, name):
         super().__init__(seed)
 

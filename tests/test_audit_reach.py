@@ -13,16 +13,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import requests
 import torch
-from PIL import Image
 from torch.utils.data import Subset
 
 from stoker import DataLoader
 from tests.support.compare import values
 from tests.support.datasets import BAD, Computed, InWorkers, faulty, worker_id
 from tests.support.messages import assert_mentions, stoker_warnings, warns_once
+from tests.support.optional import optional
 from tests.support.processes import linux_only
+
+requests = optional("requests")
+Image = optional("PIL.Image")
 
 pytestmark = linux_only
 

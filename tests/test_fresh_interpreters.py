@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import threading
 
 import pytest
@@ -9,10 +10,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from stoker import DataLoader
+from stoker.workers import launcher
 from tests.support.compare import assert_same, record_run, values
-from tests.support.datasets import Computed, faulty, image, with_draws
-from tests.support.messages import warns_once
-from tests.support.processes import die, run_script
+from tests.support.datasets import Computed, InWorkers, faulty, image, with_draws
+from tests.support.messages import assert_mentions, last_line_of, warns_once
+from tests.support.processes import die, linux_only, run_script
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,15 @@ def test_same_batches_as_torch_even_after_a_death(context, method, portable, fla
     assert loader.stats().start_method == method
     reference = torch.utils.data.DataLoader(dataset, multiprocessing_context="fork", **options)
     assert_same(got, record_run(reference))
+
+
+def test_code_that_travels_by_value_keeps_its_file_and_line():
+    def fail(_):
+        raise KeyError
+
+    with pytest.raises(KeyError) as caught:
+        list(DataLoader(Computed(fail), num_workers=1, multiprocessing_context="forkserver"))
+    assert_mentions(caught.value, last_line_of(fail))
 
 
 class Sharing(Computed):
@@ -62,9 +73,9 @@ class Sharing(Computed):
 
 
 def test_workers_start_side_by_side_from_one_payload_that_keeps_what_is_shared(journal):
-    dataset = Sharing(multiprocessing.get_context("spawn"), journal)
+    dataset = Sharing(multiprocessing.get_context("forkserver"), journal)
     hooks = {"worker_init_fn": dataset.init, "collate_fn": dataset.collate}
-    loader = DataLoader(dataset, 2, num_workers=2, multiprocessing_context="spawn", **hooks)
+    loader = DataLoader(dataset, 2, num_workers=2, multiprocessing_context="forkserver", **hooks)
     assert values(loader) == list(range(8))
     assert dataset.tensor.tolist() == list(range(8))
     assert dataset.total.value == sum(range(8))
@@ -151,3 +162,47 @@ def test_a_guarded_script_keeps_its_module_level_settings_and_default_start_meth
         """,
     )
     assert output == ("torch.float64 spawn\n", "")
+
+
+@linux_only
+def test_where_fork_is_not_the_default_it_serves_a_dataset_that_cannot_be_pickled(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr(launcher, "default_method", lambda context: "forkserver")
+    monkeypatch.setattr(launcher, "pythons_default", lambda: "forkserver")
+    (tmp_path / "numbers").write_bytes(bytes(range(16)))
+    with open(tmp_path / "numbers", "rb", buffering=0) as file:
+
+        def read(index):
+            file.seek(index)
+            return file.read(1)[0]
+
+        loader = DataLoader(InWorkers(Computed(read)), 2, num_workers=2)
+        assert values(loader) == values(loader) == list(range(16))
+    assert loader.stats().start_method == "fork"
+    assert "pickled" in loader.stats().start_reason
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13, 1), reason="this fork server ignores sys.path")
+def test_the_fork_server_imports_the_libraries_of_a_script_but_not_the_script(tmp_path):
+    output = run_script(
+        tmp_path,
+        """
+        import os
+        import sys
+
+        PRELOADED = [name for name in ("torch", "wave") if name in sys.modules]
+        IMPORTED_BY = os.getpid()
+
+        import wave
+        from stoker import DataLoader
+
+        def look(_):
+            return PRELOADED, IMPORTED_BY == os.getpid()
+
+        if __name__ == "__main__":
+            options = {"collate_fn": look, "multiprocessing_context": "forkserver"}
+            print(*DataLoader([0], num_workers=1, **options))
+        """,
+    )
+    assert output == ("(['torch', 'wave'], True)\n", "")

@@ -17,17 +17,19 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import h5py
-import lmdb
 import pytest
-import requests
 from torch.utils import data
 
 from stoker import DataLoader
 from tests.support.compare import values
 from tests.support.datasets import Computed, InWorkers, share
 from tests.support.messages import warns_once
+from tests.support.optional import optional
 from tests.support.processes import linux_only
+
+h5py = optional("h5py")
+lmdb = optional("lmdb")
+requests = optional("requests")
 
 pytestmark = linux_only
 

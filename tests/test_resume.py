@@ -203,7 +203,7 @@ def test_fresh_interpreters_go_on_too():
     whole = list(make(None))
     torch.manual_seed(0)
     _, state = state_after(make(None), 2)
-    loader = make("spawn")
+    loader = make("forkserver")
     loader.load_state_dict(state)
     assert list(loader) == whole[2:]
 

@@ -107,8 +107,8 @@ def test_early_breaks_leave_later_epochs_alike(persistent):
 def test_fresh_interpreters_give_the_same_batches():
     dataset = Augmented(SharedList(map(image, range(20))).__getitem__, 20)
     options = {"batch_size": 6, "shuffle": True, "epochs": (1, None)}
-    spawn = {"multiprocessing_context": "spawn", "persistent_workers": True}
-    got = run_by_sample(dataset, 2, **spawn, **options)
+    fresh = {"multiprocessing_context": "forkserver", "persistent_workers": True}
+    got = run_by_sample(dataset, 2, **fresh, **options)
     assert_same(got, run_by_sample(dataset, 0, **options))
 
 

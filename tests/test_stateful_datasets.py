@@ -6,7 +6,6 @@ import os
 import queue
 import threading
 
-import lmdb
 import pytest
 from torch.utils.data import Dataset, IterableDataset, Subset
 
@@ -14,7 +13,10 @@ from stoker import DataLoader, PerWorker
 from tests.support.compare import assert_like_torch, assert_same, record_run, values
 from tests.support.datasets import Computed, InWorkers, Stream, share, with_draws, worker_id
 from tests.support.messages import assert_mentions, stoker_warnings, warns_once
+from tests.support.optional import optional
 from tests.support.processes import linux_only
+
+lmdb = optional("lmdb")
 
 COUNT = 32
 EVERYTHING = list(range(COUNT))

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 
-import cv2
 import pytest
 import threadpoolctl
 import torch
@@ -17,7 +16,10 @@ from tests.support.compare import assert_same, record_run, values
 from tests.support.datasets import BAD, SIZE, Computed, Stream, faulty, image, raiser
 from tests.support.events import block_forever, eventually
 from tests.support.messages import assert_mentions, last_line_of, stoker_warnings, warns_once
+from tests.support.optional import optional
 from tests.support.processes import die
+
+cv2 = optional("cv2")
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 

@@ -10,14 +10,16 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.utils.data import default_collate
 
 from stoker import DataLoader
 from tests.support.compare import assert_like_torch, assert_same, assert_scenario_like_torch
 from tests.support.datasets import IMAGE, Computed, InWorkers, image, labelled_image
 from tests.support.messages import stoker_warnings
+from tests.support.optional import optional
 from tests.support.processes import linux_only
+
+Image = optional("PIL.Image")
 
 pytestmark = pytest.mark.usefixtures("route")
 

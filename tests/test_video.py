@@ -1,6 +1,5 @@
 """A cv2.VideoCapture opened before the fork is reopened in each worker."""
 
-import cv2
 import pytest
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -8,8 +7,11 @@ from stoker import DataLoader
 from tests.support.compare import values
 from tests.support.datasets import Computed, InWorkers, share
 from tests.support.messages import stoker_warnings, warns_once
+from tests.support.optional import optional
 from tests.support.processes import linux_only
 from tests.support.video import FRAMES, next_number, number_at, write_clip
+
+cv2 = optional("cv2")
 
 pytestmark = linux_only
 

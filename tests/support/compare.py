@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from PIL import Image
 
 import stoker
 
@@ -39,7 +38,7 @@ def assert_same(got, want, where="batches"):
             assert_same(got.tolist(), want.tolist(), where)
         elif got.tobytes() != want.tobytes():
             raise AssertionError(f"{where}: {got!r} is not {want!r}")
-    elif isinstance(want, Image.Image):
+    elif type(want).__module__.startswith("PIL."):
         assert (got.mode, got.getpalette()) == (want.mode, want.getpalette()), where
         assert_same(np.asarray(got), np.asarray(want), where)
     elif dataclasses.is_dataclass(want):

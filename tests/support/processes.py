@@ -6,6 +6,7 @@ import faulthandler
 import multiprocessing
 import os
 import resource
+import runpy
 import signal
 import subprocess
 import sys
@@ -22,11 +23,13 @@ from tests.support.leaks import running
 
 DEADLINE = 60
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+linux_only = pytest.mark.linux_only
 
 # A fork of this server is as clean as a new interpreter, without the seconds of importing torch.
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch", "stoker.per_worker", "pytest"])
+_server.set_forkserver_preload(
+    ["torch", "stoker.engine", "stoker.per_worker", "hypothesis", "pytest"]
+)
 
 
 def worker_pids(iterator):
@@ -79,7 +82,7 @@ def _group_must_end(group):
                 os.killpg(group, signal.SIGKILL)
 
 
-def run_script(directory, source, *, prefix=(), env=None):
+def run_script(directory, source, *, prefix=(), arguments=(), env=None):
     """Run `source` as script.py in a new interpreter; return its (stdout, stderr).
 
     It must exit with status 0 and leave no process.
@@ -88,7 +91,7 @@ def run_script(directory, source, *, prefix=(), env=None):
     script.write_text(textwrap.dedent(source))
     with out.open("w") as stdout, err.open("w") as stderr:
         process = subprocess.Popen(
-            [*prefix, sys.executable, script],
+            [*prefix, sys.executable, script, *arguments],
             cwd=directory,
             env={**os.environ, "PYTHONWARNINGS": "ignore:This DataLoader will", **(env or {})},
             stdin=subprocess.DEVNULL,
@@ -146,3 +149,22 @@ def isolated(function, *args):
     """Call a function that changes its process (limits, signals, thread pools) elsewhere."""
     with training_process(function, *args) as (_, result):
         return result()
+
+
+def _run_as_main(script, arguments, directory):
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(directory / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    warnings.resetwarnings()
+    sys.argv[1:] = arguments
+    sys.path.insert(0, str(script.parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def run_as_main(directory, script, *arguments):
+    """Like `run_script` for a file, in a fork of the server. It tests no start-up and no exit."""
+    isolated(_run_as_main, script, arguments, directory)
+    return (directory / "stdout").read_text(), (directory / "stderr").read_text()

@@ -1,7 +1,10 @@
 """Clips whose frames show their own number."""
 
-import cv2
 import numpy as np
+
+from tests.support.optional import optional
+
+cv2 = optional("cv2")
 
 FRAMES = 24
 

@@ -1,0 +1,83 @@
+"""A pytest plugin that selects the core tests, and runs them as on other systems."""
+
+import contextlib
+import multiprocessing
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import optional
+
+TESTS = Path(__file__).parents[1]
+# These need the extras throughout, or the package index.
+NOT_CORE = {"test_docs.py", "test_doc_samples.py", "test_examples.py", "test_packaging.py"}
+CORE_FOLDERS = {"unit"}
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("stoker")
+    group.addoption(
+        "--core",
+        action="store_true",
+        help="run the core tests alone, and skip those that need a package that is missing",
+    )
+    group.addoption(
+        "--portable",
+        choices=["spawn", "forkserver"],
+        help="start workers this way and use neither /proc nor memfd, as on macOS and Windows",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "linux_only: is about fork or /proc, and gets both")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("core") and collection_path.parent == TESTS:
+        name = collection_path.name
+        if name in NOT_CORE or (collection_path.is_dir() and name not in CORE_FOLDERS):
+            return True
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    error = call.excinfo and call.excinfo.value
+    is_optional = isinstance(error, ModuleNotFoundError) and error.name in optional.PACKAGES
+    if is_optional and item.config.getoption("core"):
+        report.outcome = "skipped"
+        report.longrepr = str(item.path), item.location[1] + 1, f"Skipped: needs {error.name}"
+    return report
+
+
+@contextlib.contextmanager
+def _default_start_method(method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture(autouse=True)
+def start_method(request, monkeypatch):
+    """How stoker's workers start in this test, unless it names a context."""
+    usual, portable = multiprocessing.get_all_start_methods()[0], request.config.option.portable
+    method = portable or usual
+    if request.node.get_closest_marker("linux_only"):
+        if portable or sys.platform != "linux":
+            pytest.skip("needs fork and /proc")
+        method = "fork"
+    if portable:
+        monkeypatch.setenv("STOKER_PORTABLE", "1")
+    if method != "fork" and sys.platform == "linux":
+        # torch's loader is only the reference. Forked, it takes the tests' closures, and is quick.
+        for name in ("Process", "Queue", "Event"):
+            forking = getattr(multiprocessing.get_context("fork"), name)
+            monkeypatch.setattr(torch.multiprocessing, name, forking)
+    with contextlib.nullcontext() if method == usual else _default_start_method(method):
+        yield method
