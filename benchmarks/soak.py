@@ -146,11 +146,10 @@ class Job:
                 self._tally["stops"] += 1
 
     def settle(self) -> None:
-        """Replaces a persistent worker that was killed, so that every round ends alike."""
+        """Every round ends alike: after a whole epoch, whose buffers the loader keeps."""
         self.stop()
-        if self.loader.persistent_workers:
-            for _ in self.loader:
-                pass
+        for _ in self.loader:
+            pass
 
 
 class Holdings(NamedTuple):

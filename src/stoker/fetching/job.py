@@ -57,12 +57,12 @@ class Order(NamedTuple):
     keys: Sequence[Any]  # without batching, the one key
     place: int  # of its first sample in the epoch
     seed: int  # the epoch's, with the rank in it
+    number: int = 0  # of the batch in the sampler's pass
     spares: Sequence[Any] = ()  # keys that may stand in for bad samples
     condemned: Mapping[int, Failure] | None = None  # positions that kill a worker
     one_by_one: bool = False  # look for the sample that kills a worker
     part: range | None = None  # load these positions, and leave the collating to another
     gathered: Sequence[Packed] = ()  # parts to collate
-    number: int = 0  # of the batch in the sampler's pass
 
     def key_at(self, position: int) -> Any:
         if position < len(self.keys):

@@ -10,7 +10,7 @@ from stoker.fetching.progress import POSITION
 
 SampleTimes = list[tuple[float, int]]  # seconds and position
 
-_COST_PER_SAMPLE = 400e-9
+_COST_PER_SAMPLE, _COST_PER_BATCH = 400e-9, 10e-6
 _SHARE_OF_LOADING = 0.003
 _SLOWEST_SENT = 5
 
@@ -46,11 +46,17 @@ class Stopwatch:
 
         return timed_read
 
+    def earn(self, seconds: float) -> None:
+        """Ends a batch that was not timed."""
+        self._credit += seconds * _SHARE_OF_LOADING
+        self.times = [] if self._credit > 0 or self._watched else None
+        self.collate_seconds = 0.0
+
     def lap(self, seconds: float) -> tuple[float, tuple[tuple[float, int], ...]]:
         """After a batch that took this long: its time in collate_fn, and its slowest samples."""
         times, collate_seconds = self.times or [], self.collate_seconds
-        self._credit += seconds * _SHARE_OF_LOADING - len(times) * _COST_PER_SAMPLE
-        self.times = [] if self._credit > 0 or self._watched else None
-        self.collate_seconds = 0.0
+        if self.times is not None:
+            self._credit -= _COST_PER_BATCH + len(times) * _COST_PER_SAMPLE
+        self.earn(seconds)
         times.sort(reverse=True)
         return collate_seconds, tuple(times if self._watched else times[:_SLOWEST_SENT])

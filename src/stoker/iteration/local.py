@@ -111,7 +111,8 @@ class LocalFeed:
         self._watchdog.watch(order)
         if self._keeper is not None:
             self._keeper.save()
-        began, cpu_began = time.monotonic(), time.process_time()
+        cpu_began = None if fetcher.stopwatch.times is None else time.process_time()
+        began = time.monotonic()
         try:
             batch = fetcher.fetch(order)
             self._measure(order, began, cpu_began)
@@ -137,12 +138,19 @@ class LocalFeed:
         stage = self._settings.stage
         return batch if stage is None else stage.hand_over(stage.prepare(batch, None))
 
-    def _measure(self, order: Order, began: float, cpu_began: float) -> None:
-        seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
-        timing = self._fetcher.lap(began, seconds)
+    def _measure(self, order: Order, began: float, cpu_began: float | None) -> None:
+        seconds, meter, fetcher = time.monotonic() - began, self._record.meter, self._fetcher
+        meter.samples += len(fetcher.keys)
+        if cpu_began is None:  # too quick to be worth more, and so not waiting for anything
+            meter.busy += seconds
+            meter.cpu += seconds
+            meter.collate += fetcher.stopwatch.collate_seconds
+            fetcher.stopwatch.earn(seconds)
+            return
+        cpu = time.process_time() - cpu_began
+        timing = fetcher.lap(began, seconds)
         key_at = int if self._settings.job.is_stream else order.key_at
-        self._record.meter.worked(self._where, seconds, cpu, timing, key_at)
-        self._record.meter.samples += timing.samples
+        meter.worked(self._where, seconds, cpu, timing, key_at)
 
     def close(self) -> None:
         self._watchdog.stop()

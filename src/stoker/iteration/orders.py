@@ -84,7 +84,7 @@ class Orders:
         if keys is None:
             return None
         spares = self._spares() if self._needs_spares else ()
-        order = Order(keys, so_far.next_place, self._seed, spares, number=so_far.given)
+        order = Order(keys, so_far.next_place, self._seed, so_far.given, spares)
         so_far.given += 1
         so_far.next_place += len(keys)
         return order
