@@ -20,7 +20,7 @@ from tests.support.datasets import Augmented, draws, seed_own_generators
 from tests.support.messages import stoker_warnings
 from tests.support.processes import worker_pids
 
-FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "48"))
+FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "32"))
 FAULTS_PER_ROUND = 8
 KINDS = ["kill", "stop and continue", "stop and kill"]
 

@@ -13,7 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from stoker import DataLoader
 from tests.support.compare import assert_like_torch, assert_scenario_like_torch
 from tests.support.datasets import IMAGE, Computed, image
-from tests.support.processes import run_script
+from tests.support.processes import linux_only, run_script
 from tests.support.samples import Pair
 
 any_workers = pytest.mark.parametrize("workers", [0, 1])
@@ -109,6 +109,7 @@ def test_default_convert(workers):
     assert_like_torch([sample, Box(np.ones(2))], [None], batch_size=None, num_workers=workers)
 
 
+@linux_only
 @any_workers
 @pytest.mark.parametrize("kind", [Box, torch.Tensor, np.ndarray, int])
 def test_rules_that_the_user_adds_or_replaces(kind, workers, monkeypatch):

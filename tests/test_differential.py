@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
+from stoker import DataLoader
 from tests.support import samples
-from tests.support.compare import LOADERS, assert_like_torch, assert_same, record_run
+from tests.support.compare import LOADERS, assert_same, record_run
 from tests.support.datasets import Computed, SizedStream, Stream, draws
 
 
@@ -134,7 +135,9 @@ def test_every_dtype(layout, shape, collate):
     leaves = [("tensor", dtype, shape, layout) for dtype in samples.TORCH_DTYPES]
     leaves += [("array", dtype, shape, layout) for dtype in samples.NUMPY_DTYPES]
     dataset = Computed(functools.partial(samples.build, ("dict", leaves)), 3)
-    assert_like_torch(dataset, [None], batch_size=2, num_workers=1, collate_fn=collate)
+    # Nothing is drawn, so torch needs no worker, from which it would pass each tensor by itself.
+    want = list(data.DataLoader(dataset, 2, collate_fn=collate))
+    assert_same(list(DataLoader(dataset, 2, num_workers=1, collate_fn=collate)), want)
 
 
 @pytest.mark.parametrize(

@@ -90,8 +90,9 @@ def test_the_type_is_kept_however_the_exception_is_built(error_type, workers):
 def test_an_exception_whose_class_exists_only_in_the_worker():
     def fail():
         class ChecksumError(OSError):
-            lock = threading.Lock()
+            pass
 
+        ChecksumError.lock = threading.Lock()
         raise ChecksumError("broken")
 
     with pytest.raises(Exception, match="broken") as caught:

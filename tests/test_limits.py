@@ -6,7 +6,7 @@ import psutil
 import torch
 
 import stoker
-from tests.support.processes import isolated, run_script
+from tests.support.processes import isolated, linux_only, run_script
 
 
 def nested(depth):
@@ -71,6 +71,7 @@ def test_too_many_workers_or_threads():
     assert all("1024" in text for text in isolated(capped, cases))
 
 
+@linux_only
 def test_a_torch_that_lacks_a_private_name_gets_one_warning_and_its_own_loader(tmp_path):
     stdout, stderr = run_script(
         tmp_path,
@@ -80,6 +81,7 @@ def test_a_torch_that_lacks_a_private_name_gets_one_warning_and_its_own_loader(t
         del torch._C._storage_Use_Count, torch.utils.data._utils.collate.collate_numpy_array_fn
         import stoker
 
+        torch.multiprocessing.set_start_method("fork")
         for workers in (0, 2):
             iterator = iter(stoker.DataLoader(range(3), 2, num_workers=workers))
             print(type(iterator).__module__, [batch.tolist() for batch in iterator])

@@ -13,7 +13,7 @@ from stoker import DataLoader
 from tests.support.compare import values
 from tests.support.datasets import Computed, InWorkers
 from tests.support.events import eventually
-from tests.support.optional import optional, require
+from tests.support.optional import optional
 from tests.support.processes import isolated, linux_only
 from tests.support.video import FRAMES, write_clip
 
@@ -52,7 +52,6 @@ def resize_after_a_preview(threads_in_worker):
 
 @pytest.mark.parametrize("threads_in_worker", [None, 0, 1, 2])
 def test_opencv_after_a_preview(threads_in_worker):
-    require("cv2")
     assert isolated(resize_after_a_preview, threads_in_worker) == ([list(range(9))] * 2, 4)
 
 
@@ -62,7 +61,6 @@ def opencv_threads_in_workers():
 
 
 def test_opencv_is_capped_in_workers():
-    require("cv2")
     assert isolated(opencv_threads_in_workers) == [1] * 8
 
 
@@ -95,7 +93,6 @@ def load_in_a_fork_of(use_a_pool):
 
 @pytest.mark.parametrize("use_a_pool", [parallel_maximum, resize])
 def test_a_training_process_that_is_itself_a_fork_with_a_dead_pool(use_a_pool):
-    require("cv2")
     assert isolated(load_in_a_fork_of, use_a_pool) == list(range(8))
 
 
@@ -115,6 +112,5 @@ def collect_in_workers_after_a_preview(path):
 
 
 def test_workers_do_not_finalise_the_garbage_of_the_parent(tmp_path):
-    require("av")
     path = write_clip(tmp_path / "clip.mp4")
     assert isolated(collect_in_workers_after_a_preview, path) == (FRAMES, list(range(8)))

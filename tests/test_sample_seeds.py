@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import random
 
 import numpy as np
@@ -12,7 +13,6 @@ import stoker
 from stoker import DataLoader, PerWorker
 from tests.support.compare import assert_same, generator_states, seed_everything, values
 from tests.support.datasets import Augmented, Computed, Stream, draws
-from tests.support.optional import require
 from tests.support.schedules import assert_any_count_agrees, run_by_sample, split_into
 
 SHARED = np.random.default_rng(0)
@@ -173,7 +173,7 @@ class Flipped(Computed):
 @pytest.fixture
 def albumentations(monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it goes online
-    require("albumentations")
+    importlib.import_module("albumentations")
 
 
 @pytest.mark.usefixtures("albumentations")

@@ -50,6 +50,25 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
+        if sys.version_info < (3, 11):
+            _print_above(error, note)
+
+
+class Note(Exception):
+    """Python 3.10 prints no notes, but it prints the exceptions that came before."""
+
+    __module__ = "stoker"
+
+
+def _print_above(error: BaseException, note: str) -> None:
+    seen = {id(error)}
+    while True:
+        earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+        if earlier is None or id(earlier) in seen:
+            break
+        seen.add(id(error := earlier))
+    object.__setattr__(error, "__context__", Note(note))
+    object.__setattr__(error, "__suppress_context__", False)
 
 
 def show(value: object) -> str:

@@ -47,7 +47,7 @@ class Failure:
         trace = "".join(traceback.format_exception(error, limit=limit))
         notes = [str(note) for note in getattr(error, "__notes__", ())]
         if sys.version_info < (3, 11):
-            trace += "".join(f"{note}\n" for note in notes)
+            trace += "".join(f"{note}\n" for note in notes if note not in trace)
         attributes = {name: getattr(error, name, None) for name in _BUILT_IN_FIELDS}
         attributes = {name: value for name, value in attributes.items() if value is not None}
         attributes.update(vars(error))

@@ -56,6 +56,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     memory_limit: int | None
     progress: bool
     executor: Executor
+    in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
     pin_memory_device = accelerate.ReadToRebuild()
 
     @options.with_defaults

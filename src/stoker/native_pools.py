@@ -16,6 +16,7 @@ import torch
 from stoker.system import procfs
 
 _OMP_PAUSE_SOFT = 1
+_unstoppable: list[ctypes.CDLL] = []  # GNU runtimes from before GCC 9, such as torch 2.4's
 
 
 def _opencv() -> Any:
@@ -45,13 +46,24 @@ def _stop_openmp() -> None:
     """GNU's only. LLVM's and Intel's runtimes handle a fork themselves."""
     libraries = procfs.code_ranges("/libgomp")
     runtimes = [] if libraries else [ctypes.CDLL(None)]
+    _unstoppable.clear()
     for path, code in libraries.items():
         with contextlib.suppress(OSError):
-            if _may_stop(path, [code]):
-                runtimes.append(ctypes.CDLL(path, os.RTLD_NOLOAD))
+            runtime = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            if not hasattr(runtime, "omp_pause_resource_all"):
+                _unstoppable.append(runtime)
+            elif _may_stop(path, [code]):
+                runtimes.append(runtime)
     for runtime in runtimes:
         if hasattr(runtime, "omp_pause_resource_all"):
             runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def _bypass_dead_openmp_pools() -> None:
+    """Enter a region of one thread for good. Regions nested in it start threads of their own."""
+    for runtime in _unstoppable:
+        if hasattr(runtime, "GOMP_parallel_start"):
+            runtime.GOMP_parallel_start(None, None, 1)
 
 
 @contextlib.contextmanager
@@ -83,6 +95,8 @@ def stopped(*, blas: bool) -> Iterator[None]:
 
 def cap(*, forked: bool, blas: bool) -> None:
     """In a worker."""
+    if forked:
+        _bypass_dead_openmp_pools()
     torch.set_num_threads(1)
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # for a cv2 that is imported later
     if not forked and (cv2 := _opencv()):

@@ -32,7 +32,5 @@ def optional(name):
         return _Absent(package)
 
 
-def require(*names):
-    """For a test that would meet the error in another process."""
-    for name in names:
-        importlib.import_module(name)
+def is_missing(error):
+    return isinstance(error, ModuleNotFoundError) and error.name in PACKAGES

@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 import stoker
+from tests.support import optional
 from tests.support.events import eventually
 from tests.support.leaks import running
 
@@ -117,8 +118,8 @@ def _train(function, args, environment, results):
     warnings.filterwarnings("ignore", "This DataLoader will create")
     try:
         results.send((True, function(*args)))
-    except BaseException:
-        results.send((False, traceback.format_exc()))
+    except BaseException as error:
+        results.send((False, error if optional.is_missing(error) else traceback.format_exc()))
 
 
 @contextlib.contextmanager
@@ -130,6 +131,8 @@ def training_process(function, *args):
     def result():
         assert ours.poll(DEADLINE), f"{function.__name__} hangs"
         returned, value = ours.recv()
+        if not returned and optional.is_missing(value):
+            raise value
         assert returned, value
         return value
 

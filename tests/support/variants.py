@@ -46,8 +46,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_makereport(item, call):
     report = yield
     error = call.excinfo and call.excinfo.value
-    is_optional = isinstance(error, ModuleNotFoundError) and error.name in optional.PACKAGES
-    if is_optional and item.config.getoption("core"):
+    if optional.is_missing(error) and item.config.getoption("core"):
         report.outcome = "skipped"
         report.longrepr = str(item.path), item.location[1] + 1, f"Skipped: needs {error.name}"
     return report
