@@ -1,6 +1,8 @@
 """Checks that apply to every test: nothing leaks, and nothing warns unless the test expects it."""
 
 import gc
+import multiprocessing
+from multiprocessing import forkserver
 
 import pytest
 
@@ -69,6 +71,14 @@ def one_torch_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def quick_spawn(monkeypatch):
+    """A worker that would be spawned comes from the fork server, as clean and seconds sooner."""
+    forkserver.ensure_running()  # now, as a spawn holds signals back
+    contexts = multiprocessing.context._concrete_contexts
+    monkeypatch.setitem(contexts, "spawn", contexts["forkserver"])
 
 
 @pytest.fixture

@@ -288,6 +288,7 @@ def test_a_change_that_only_a_library_base_class_reads_is_reported():
     assert_change_is_reported(NamesItsBase(Computed(), [0, 1]), "indices", [2, 3])
 
 
+@pytest.mark.usefixtures("quick_spawn")
 def test_an_unrelated_thread_does_not_bring_a_deadlock_into_the_training_process():
     def deadlock():
         assert worker_id() >= 0, "the training process would hang here"

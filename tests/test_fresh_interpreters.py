@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import random
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import get_worker_info
@@ -41,6 +43,14 @@ def test_code_that_travels_by_value_keeps_its_file_and_line():
     with pytest.raises(KeyError) as caught:
         list(DataLoader(Computed(fail), num_workers=1, multiprocessing_context="forkserver"))
     assert_mentions(caught.value, last_line_of(fail))
+
+
+def test_code_that_travels_by_value_draws_from_the_workers_own_generators():
+    uniform, normal, generator = random.random, np.random.randn, torch.default_generator
+    dataset = Computed(lambda _: (uniform(), normal(), torch.rand((), generator=generator)), 4)
+    fresh = DataLoader(dataset, num_workers=2, multiprocessing_context="forkserver")
+    forked = torch.utils.data.DataLoader(dataset, num_workers=2, multiprocessing_context="fork")
+    assert_same(record_run(fresh), record_run(forked))
 
 
 class Sharing(Computed):

@@ -230,6 +230,7 @@ def test_a_deadlocked_sample_is_loaded_again_with_the_same_draws(flag):
 
 
 @linux_only
+@pytest.mark.usefixtures("quick_spawn")
 def test_a_sample_that_deadlocks_wherever_it_runs_raises():
     with stoker_warnings(), pytest.raises(RuntimeError) as caught:
         list(DataLoader(faulty(deadlock), 8, num_workers=1, max_restarts=1))
@@ -260,6 +261,7 @@ def needs_cuda(index):
 
 @linux_only
 @pytest.mark.parametrize("load", [deadlocks_in_forks, needs_cuda])
+@pytest.mark.usefixtures("quick_spawn")
 def test_forks_that_cannot_work_give_way_to_fresh_interpreters_for_good(load):
     loader = DataLoader(InWorkers(Computed(load)), 4, num_workers=2)
     with stoker_warnings():

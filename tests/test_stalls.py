@@ -74,7 +74,11 @@ class SlowToArrive(Computed):
 
 def test_a_stall_at_start_up(flag):
     loader = DataLoader(
-        SlowToArrive(flag), 8, num_workers=1, multiprocessing_context="spawn", stall_warning=SOON
+        SlowToArrive(flag),
+        8,
+        num_workers=1,
+        multiprocessing_context="forkserver",
+        stall_warning=SOON,
     )
     batches, report = first_report(loader, flag)
     assert values(batches) == list(range(16))

@@ -45,9 +45,20 @@ def is_generator(value: object) -> bool:
     return issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
 
 
+def _global_instance(place: int) -> object:
+    return (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)[place]
+
+
+def reduce_global(value: object) -> tuple[Any, ...] | None:
+    """Pickles what is behind `from random import choice` by name, as nobody would seed a copy."""
+    for place in range(3) if is_generator(value) else ():
+        if value is _global_instance(place):
+            return _global_instance, (place,)
+    return None
+
+
 def is_global(generator: object) -> bool:
-    behind_modules = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
-    return any(generator is other for other in (*behind_modules, torch.default_generator))
+    return reduce_global(generator) is not None
 
 
 def get_state(generator: Any) -> Any:

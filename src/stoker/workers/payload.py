@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import cloudpickle
 
 from stoker.audit import provisions
-from stoker.fetching import diagnosis
+from stoker.fetching import diagnosis, random_state
 from stoker.fetching.job import Job
 from stoker.system import WINDOWS
 from stoker.system.shared_file import Mapping, SharedFile
@@ -39,6 +39,7 @@ class Payload:
     def __init__(self, job: Job, *, in_place_of_fork: bool) -> None:
         self._job = job
         self._main = main_module.describe()
+        self._as_torch = not (in_place_of_fork or job.by_sample)
         # A fork would have seen the globals as they are now, not as an import leaves them.
         found = provisions.named_globals(job) if in_place_of_fork else []
         self._globals = [entry for entry in found if self._can_pickle(entry)]
@@ -59,7 +60,7 @@ class Payload:
     def _write(self) -> tuple[SharedFile, int]:
         file = SharedFile.create("payload")
         with open(file.descriptor, "wb", closefd=False) as stream:
-            pickler = _JobPickler(stream, self._main)
+            pickler = _JobPickler(stream, self._main, as_torch=self._as_torch)
             pickler.dump(self._job)
             pickler.dump(self._globals)
             pickler.dump(dict(pickler.by_value))
@@ -169,14 +170,18 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         cloudpickle.Pickler.dispatch_table,
     )
 
-    def __init__(self, stream: Any, main: MainModule | None) -> None:
+    def __init__(self, stream: Any, main: MainModule | None, *, as_torch: bool = False) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self._importable = frozenset() if main is None else main.definitions
+        self._as_torch = as_torch
         self.by_value: dict[int, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
             return by_value.reduce_code(value)
+        # torch's workers would get a copy, but only of a job that plain pickle can send.
+        if (self.by_value or not self._as_torch) and (reduced := random_state.reduce_global(value)):
+            return reduced
         if not isinstance(value, type | types.FunctionType):
             return NotImplemented
         name = value.__qualname__
