@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stoker.cli import arguments, main
+from stoker.cli import arguments, doctor, main
 from tests.doctor.running import command, write
 from tests.support.events import eventually
 from tests.support.leaks import running
@@ -154,9 +154,9 @@ time.sleep(100)
 
 @pytest.mark.parametrize("ending", ["deadline", "interrupt"])
 def test_doctor_ends_a_stubborn_script_and_its_daemon(tmp_path, ending):
-    def interrupt(doctor):
+    def interrupt(process):
         assert eventually((tmp_path / "daemon").exists)
-        doctor.send_signal(signal.SIGTERM)
+        process.send_signal(signal.SIGTERM)
 
     script = write(tmp_path, STUBBORN, preamble="")
     setup, during = ("1.5", None) if ending == "deadline" else ("50", interrupt)
@@ -198,6 +198,13 @@ def test_a_bad_value_is_refused_by_name(capsys, flag, value):
     with pytest.raises(SystemExit, match="2"):
         arguments.parse(["doctor", flag, value, "script.py"])
     assert f"argument {flag}: must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("rank", "name"), [("0", "r.json"), ("1", "r.rank1.json")])
+def test_a_doctor_for_each_rank_writes_files_of_its_own(tmp_path, monkeypatch, rank, name):
+    monkeypatch.setenv("RANK", rank)
+    options = arguments.parse(["doctor", "--json", str(tmp_path / "r.json"), "script.py"])
+    assert doctor._outputs(options) == {"json": tmp_path / name}
 
 
 def test_flags_become_the_loaders_arguments():

@@ -6,7 +6,7 @@ import pytest
 
 from stoker.doctor.analysis import diagnosis, plans
 from stoker.doctor.records import Call, Dump, Frame, Holding, Note, Stack, Tick, Trial, Vitals
-from tests.doctor.recordings import COLLATE, FETCH, FILE, NAME, READ, SOURCE, Loop
+from tests.doctor.recordings import COLLATE, FETCH, FILE, NAME, READ, SOURCE, TRAINER, Loop
 
 MIB = 1 << 20
 with_any_workers = pytest.mark.parametrize("workers", [0, 1, 4])
@@ -117,11 +117,13 @@ def test_a_worker_that_falls_silent_is_a_hang_with_or_without_its_stack():
 
 
 def test_a_deadlock_that_was_repaired_is_still_a_hang():
-    message = "worker 0 is deadlocked on sample 0.\nThis loader's workers now start as fresh ones."
+    message = "DataLoader worker (pid 1) is deadlocked.\nIts workers now start as fresh ones."
     note = Note(NAME, 1000, "restart", message, [Frame(FILE, READ, "__getitem__", True)])
     loader = Loop(2).epoch(step=0.2).add(note).judged()
     assert (loader.verdict, loader.findings[0].place.line) == ("hang", READ)
-    assert 'stoker.PerWorker(Rows, "a")' in advice(loader).code
+    assert (
+        'loader = DataLoader(stoker.PerWorker(Rows, "a"), 8, num_workers=2)' in advice(loader).code
+    )
 
 
 @pytest.mark.parametrize(
@@ -204,3 +206,20 @@ def test_the_advice_is_the_scripts_own_call_with_the_change(call, rewritten):
     code = advice(Loop(source=source).epoch(sample=0.01).judged()).code
     assert rewritten in code
     ast.parse(code)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_lone_batch_is_judged_against_what_follows_it(workers):
+    def verdict(after):
+        loop = Loop(workers).epoch(1, sample=0.05, step=0)
+        loop.records.pop()  # the epoch never ends
+        return loop.add(Vitals("", TRAINER, None, loop.now + after, 0, 0, 1)).judged().verdict
+
+    assert (verdict(after=0.01), verdict(after=5)) == ("cpu", "not-bottleneck")
+
+
+def test_the_step_before_the_stop_counts_and_few_batches_are_warned_of():
+    loop = Loop().epoch(2, sample=0.125, step=1)
+    loop.add(loop.records.pop()._replace(kind="stop"))
+    assert loop.judged().wait_fraction == pytest.approx(0.5, abs=0.01)
+    assert "only 2 batches" in loop.report().notes[-1]

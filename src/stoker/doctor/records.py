@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     function: str
     users: bool  # not from Python, stoker or an installed package
     transform: str = ""  # the class of the object that is being called
+    column: int | None = None  # where its call begins, on the way to making a loader
 
 
 class Function(NamedTuple):
@@ -53,6 +54,7 @@ class Loader(NamedTuple):
     shares_handles: bool = False  # threads would
     pools: tuple[str, ...] = ()  # native thread pools that were running before the fork
     functions: tuple[Function, ...] = ()
+    needs_workers: bool = False  # its code or its arguments would not work without
 
 
 class Made(NamedTuple):
@@ -74,7 +76,8 @@ class Call(NamedTuple):
     loader: str
     began: float
     ended: float
-    kind: Literal["iter", "batch", "end", "open"]  # "end" gave no batch; "open" never returned
+    # "end" gave no batch, "open" never returned, and at "stop" the doctor ended the loop.
+    kind: Literal["iter", "batch", "end", "open", "stop"]
     step_cpu: float = 0.0  # used by the training process since its call before
 
 

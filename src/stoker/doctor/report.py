@@ -113,7 +113,9 @@ class Report:
 def duration(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.1f} s"
-    return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.2g} ms"
+    if seconds >= 0.00995:
+        return f"{seconds * 1e3:.0f} ms"
+    return f"{seconds * 1e3:.2g} ms" if seconds >= 1e-5 else "under 0.01 ms"
 
 
 def size(count: float) -> str:

@@ -8,18 +8,15 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from stoker.doctor import places
-from stoker.doctor.analysis import findings, hangs, plans, rewrite
-from stoker.doctor.analysis.blame import wall
+from stoker.doctor.analysis import findings, hangs, messages, plans, remedies, rewrite
 from stoker.doctor.analysis.plans import Changes
 from stoker.doctor.analysis.subject import Subject
-from stoker.doctor.analysis.verdicts import LARGE_BATCH, Case
+from stoker.doctor.analysis.verdicts import Case
 from stoker.doctor.report import Finding, size
 
 _WORTHWHILE = 1.12
 # Of the best gain, for a plainer change to be preferred.
 _AS_GOOD, _AS_GOOD_BY_ESTIMATE = 0.9, 0.45
-_FITS_IN_MEMORY = 2 << 30
 _CAVEATS = {
     "threads": "The dataset must be thread-safe.",
     "schedule": "Each sample gets its own seed, so random draws differ from torch's.",
@@ -39,25 +36,46 @@ class SplitByWorker(torch.utils.data.IterableDataset):
         info = torch.utils.data.get_worker_info()
         first, step = (info.id, info.num_workers) if info else (0, 1)
         return itertools.islice(self.dataset, first, None, step)"""
-_OWN_SHARE = """\
+_WHOLE_SPLIT = """\
 info = torch.utils.data.get_worker_info()
-shards = shards[info.id :: info.num_workers] if info else shards"""
+own, workers = (info.id, info.num_workers) if info else (0, 1)
+positions = range(len(self) * own // workers, len(self) * (own + 1) // workers)"""
 
 
 def advise(case: Case) -> Iterator[Finding]:
     if case.verdict == "hang":
         yield from _for_a_hang(case)
         return
+    yield from _for_repairs(case.subject)
     yield from _for_memory(case)
     yield from _for_wrong_data(case.subject)
-    if case.slowness == "not-bottleneck" or not case.subject.batches:
+    ran_out = case.verdict == "memory" and case.growth is None  # more workers would add to that
+    if case.slowness == "not-bottleneck" or ran_out or not case.subject.batches:
         return
     yield from _for_crowding(case)
     better = _better_arguments(case)
     found = [better] if better else []
     if better is None or (case.slowness == "transfer" and not better.measured):
-        found += _less_work(case)
-    yield from (advice for advice in found if (advice.gain or 0) >= _WORTHWHILE)
+        found += remedies.less_work(case)
+    # Advice with no gain of its own stands alone, or else falls with what it is an alternative to.
+    gains = [advice.gain for advice in found if advice.gain is not None]
+    if max(gains, default=math.inf) >= _WORTHWHILE:
+        yield from (advice for advice in found if (advice.gain or math.inf) >= _WORTHWHILE)
+
+
+def _for_repairs(subject: Subject) -> Iterator[Finding]:
+    """What the doctor has watched is stoker's loader, which the script alone would not get."""
+    repaired = any(note.topic == "repair" for note in subject.notes)
+    lines = subject.recording.sources.get(subject.site.file, []) if subject.site else []
+    has_it = any(
+        re.search(r"from stoker import .*DataLoader|stoker\.(DataL|install)", s) for s in lines
+    )
+    if (repaired or any(findings.native_pools(subject))) and not has_it:
+        message = (
+            "Use stoker's loader, or start the script with `stoker run`. It made the repairs "
+            "above, without which the script can hang or get wrong data."
+        )
+        yield Finding("advice", message, subject.site, code=rewrite.with_arguments(subject, {}))
 
 
 def _for_crowding(case: Case) -> Iterator[Finding]:
@@ -75,10 +93,6 @@ def _for_crowding(case: Case) -> Iterator[Finding]:
         yield Finding("advice", message, place, code=code)
 
 
-def _listed(changes: Changes) -> str:
-    return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
-
-
 def _better_arguments(case: Case) -> Finding | None:
     subject = case.subject
     gains, reason = plans.measured(case)
@@ -92,7 +106,7 @@ def _better_arguments(case: Case) -> Finding | None:
         return None
     enough = max(best * (_AS_GOOD if measured else _AS_GOOD_BY_ESTIMATE), _WORTHWHILE)
     changes, gain = next(each for each in gains if each[1] >= enough)
-    parts = [f"Pass {_listed(changes)}."]
+    parts = [f"Pass {rewrite.listed(changes)}."]
     if subject.instances > 1 and "persistent_workers" in changes:
         parts.insert(0, "Make the loader once, before the loop over epochs.")
     parts += [caveat for name, caveat in _CAVEATS.items() if name in changes]
@@ -102,74 +116,6 @@ def _better_arguments(case: Case) -> Finding | None:
         parts.append(f"Other programs were using {taken:.1f} of the cores during the trial.")
     code = rewrite.with_arguments(subject, changes)
     return Finding("advice", " ".join(parts), subject.site, code=code, gain=gain, measured=measured)
-
-
-def _less_work(case: Case) -> Iterator[Finding]:
-    """Where no argument helps."""
-    subject, loader = case.subject, case.subject.loader
-    hottest = next(findings.lines(case), None)
-    place = hottest.place if hottest else None
-    share = wall(case.blame.ticks[case.cause]) / (wall(subject.ticks) or 1)
-    tried = [_listed(changes) for changes, _ in plans.measured(case)[0]]
-    lead = f"A trial of {' and of '.join(tried)} gained nothing. " if tried else ""
-    if case.slowness == "startup":
-        startup = case.blame.waits["startup"]
-        once = len(subject.epochs) == 1 or loader.arguments["persistent_workers"]
-        remedy = (
-            "Do this work in the dataset's __init__, so that forked workers inherit the result."
-            if place
-            else "Start fewer workers, or start them by fork if they do not use CUDA."
-        )
-        message = f"{lead}{'If it happens once, a long run will hardly notice it. ' * once}{remedy}"
-        gain = subject.seconds / max(subject.seconds - startup, subject.seconds / 100)
-        yield Finding("advice", message, place or subject.site, gain=gain)
-    elif case.slowness == "transfer" and (subject.batch_bytes >= LARGE_BATCH or not place):
-        message = (
-            f"{lead}Hand over less: crop or resize in the worker, keep images as uint8, and return "
-            "a few arrays rather than many objects. The gain is for a quarter of the bytes."
-        )
-        code = (
-            "image = image.mul(255).round().to(torch.uint8)  # in the dataset, if it is in [0, 1]\n"
-            "images = images.to(device).float().div(255)  # in the step"
-        )
-        code = code if subject.batch_bytes >= LARGE_BATCH else ""
-        gain = plans.without(case, 0.75 * share)
-        yield Finding("advice", message, findings.returned_at(subject), code=code, gain=gain)
-    elif loader.is_stream and not loader.splits_itself and not loader.stateful:
-        workers = loader.cores if case.slowness == "cpu" else 4 * min(loader.cores, 4)
-        message = (
-            f"Give each worker its own share of the source in __iter__, then pass "
-            f"num_workers={workers}. Without that split every worker would read all of it."
-        )
-        gain = plans.estimated(case, {"num_workers": workers})
-        yield Finding("advice", message, subject.search("def __iter__"), code=_OWN_SHARE, gain=gain)
-    elif not (loader.stateful and subject.workers < loader.arguments["num_workers"]):
-        if case.slowness == "cpu" and not tried and subject.workers >= loader.cores:
-            lead = "Every core is already loading. "
-        what, transform = "this line", next(findings.transforms(case), None)
-        if place and not places.is_users(place.file) and transform and transform.place:
-            what, hottest, place = transform.message.split()[0], transform, transform.place
-        share = hottest.share or share if hottest else share
-        message = f"{lead}Make {what} cheaper. The gain is for half of its time."
-        yield Finding("advice", message, place, gain=plans.without(case, share / 2))
-        yield from _precomputing(case)
-
-
-def _precomputing(case: Case) -> Iterator[Finding]:
-    subject, loader = case.subject, case.subject.loader
-    total = subject.batch_bytes * (loader.length or math.inf)
-    fixed = not subject.search(r"(?i)rand|rng|transform|augment|noise")
-    fits = 0 < total <= _FITS_IN_MEMORY and not (loader.stateful or loader.is_stream)
-    if fixed and fits and case.cause != "transfer" and plans.epoch_count(subject) > 1:
-        message = (
-            f"Or, if a sample is the same in every epoch, load each once. That takes about "
-            f"{size(total)}, and the gain is for the epochs after it."
-        )
-        code = (
-            "import stoker\n\ndataset = stoker.SharedList(dataset[i] for i in range(len(dataset)))"
-        )
-        share = 1 - wall(case.blame.ticks["transfer"]) / (wall(subject.ticks) or 1)
-        yield Finding("advice", message, subject.site, code=code, gain=plans.without(case, share))
 
 
 def _for_a_hang(case: Case) -> Iterator[Finding]:
@@ -184,10 +130,14 @@ def _for_a_hang(case: Case) -> Iterator[Finding]:
             for f in frames
         ]
         message = f"{reports.likely_cause(stack)} If it is only slow, watch for more --seconds."
-        yield Finding("advice", message, subject.blamed(frames)[0])
-    cured = any("now start as fresh" in n.message or n.topic == "fewer" for n in proven)
+        in_dataset = "PerWorker" in message and case.hangs[0].in_sample and loader.functions
+        code = rewrite.per_worker(subject) if in_dataset else ""
+        yield Finding("advice", message, subject.blamed(frames)[0], code=code)
+    cured = any(map(messages.says_forks_were_given_up, proven))
     if cured and not case.hangs and not any(note.topic == "raised" for note in proven):
         yield _per_worker(subject)
+    elif cured and case.hangs and case.hangs[0].worker is None:
+        pass  # a timeout does not apply in the training process
     elif not loader.is_stream and all(hang.in_sample for hang in case.hangs):
         longest = max((sample.seconds for sample in findings.slowest(subject)), default=0.0)
         changes: Changes = {"timeout": max(10, math.ceil(10 * longest)), "on_error": "skip"}
@@ -196,28 +146,37 @@ def _for_a_hang(case: Case) -> Iterator[Finding]:
         yield Finding(
             "advice", message, subject.site, code=rewrite.with_arguments(subject, changes)
         )
+    elif not proven and case.hangs[0].worker is not None:
+        message = "Until that is fixed, the loader can raise an error rather than wait for ever."
+        code = rewrite.with_arguments(subject, {"timeout": 60})
+        yield Finding("advice", message, subject.site, code=code)
 
 
 def _per_worker(subject: Subject, more: str = "") -> Finding:
-    name = subject.loader.dataset
     message = f"Build the dataset in each worker, where its threads and handles then live.{more}"
-    code = f"import stoker\n\ndataset = stoker.PerWorker({name}, {rewrite.arguments_of(subject)})"
-    return Finding("advice", message, subject.site, code=code.replace(", )", ")"))
+    return Finding("advice", message, subject.site, code=rewrite.per_worker(subject))
 
 
 def _for_wrong_data(subject: Subject) -> Iterator[Finding]:
     loader, said = subject.loader, {note.topic: note.message for note in subject.notes}
     if "PerWorker" in said.get("fewer", ""):
         advice = _per_worker(subject, " Each copy must then read a share of its own.")
-        share = f"\n\n# in {loader.dataset}.__init__:\n{_OWN_SHARE}"
+        share = f"\n\n# in {loader.dataset}.__init__:\n{remedies.OWN_SHARE}"
         yield Finding("advice", advice.message, advice.place, code=advice.code + share)
     if "repeats" in said and loader.is_stream:
         message = (
             "Wrap the dataset, so that each worker keeps its own records. Splitting the source "
             "itself in __iter__ also saves reading it in every worker."
         )
-        code = f"{_SPLIT}\n\n\ndataset = SplitByWorker(dataset)"
+        code = rewrite.around_dataset(subject, "SplitByWorker(source)", _SPLIT)
         yield Finding("advice", message, subject.site, code=code)
+    if (
+        "short" in said
+        and subject.workers > 1
+        and (split := subject.search("//", reading_only=True))
+    ):
+        message = "If this splits the records between workers, round so that none is left over."
+        yield Finding("advice", message, split, code=_WHOLE_SPLIT)
     if "generator" in said:
         message = "Draw from the sample's own generator, which differs between workers and epochs."
         yield Finding("advice", message, code="import stoker\n\nrng = stoker.rng()  # in each read")
@@ -226,9 +185,21 @@ def _for_wrong_data(subject: Subject) -> Iterator[Finding]:
         yield Finding("advice", "Shuffle anew before each epoch.", subject.site, code=code)
 
 
+def _for_running_out(subject: Subject) -> Iterator[Finding]:
+    note = next(filter(messages.says_out_of_memory, subject.notes))
+    if place := subject.blamed(note.frames)[0]:
+        yield Finding("advice", "Check how much this line allocates for that sample.", place)
+    if subject.workers > 1:
+        changes = {"num_workers": subject.workers // 2, "prefetch_factor": 1}
+        message = "If no one sample is to blame, keep fewer of them in memory at once."
+        code = rewrite.with_arguments(subject, changes)
+        yield Finding("advice", message, subject.site, code=code)
+
+
 def _for_memory(case: Case) -> Iterator[Finding]:
     subject, growth = case.subject, case.growth
     if growth is None:
+        yield from _for_running_out(subject) if case.verdict == "memory" else ()
         return
     held = growth.holding
     if held is None:
@@ -238,18 +209,20 @@ def _for_memory(case: Case) -> Iterator[Finding]:
     is_attribute = bool(re.match(r"(dataset|collate_fn)\b", held.path))
     name = f"self.{growth.name}" if is_attribute else growth.name
     place = subject.search(rf"{re.escape(name)}(: .*)? = ")
+    copies = ": every worker fills a copy of its own" * bool(subject.workers)
     if growth.copied:
         saved = size(growth.size * max(1, subject.workers))
         message = f"Hold it in one block that workers share. That would have saved about {saved}."
         items = f"{name}.values()" if held.kind == "dict" else name
         note = "  # and look items up by position" * (held.kind == "dict")
         code = f"import stoker\n\n{name} = stoker.SharedList({items}){note}"
+    elif memo := findings.memoised(case):
+        message, place = f"Remove it, or bound it{copies}.", memo
+        code = "@functools.lru_cache(maxsize=100)"
     elif held.kind == "dict":
-        message = (
-            "Remove it, or bound it after each addition: every worker fills a copy of its own."
-        )
+        message = f"Remove it, or bound it after each addition{copies}."
         place, code = None, f"if len({name}) > 100:\n    del {name}[next(iter({name}))]"
     else:
-        message = "Remove it, or bound it: every worker fills a copy of its own."
+        message = f"Remove it, or bound it{copies}."
         code = f"import collections\n\n{name} = collections.deque(maxlen=100)"
     yield Finding("advice", message, place, code=code)

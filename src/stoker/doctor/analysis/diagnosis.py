@@ -12,6 +12,7 @@ from stoker.doctor.analysis.verdicts import Case
 from stoker.doctor.records import Crash, Dump, Frame, Made, Recording
 from stoker.doctor.report import LoaderReport, Report, count, duration
 
+_ENOUGH_BATCHES = 5
 _CAUSES = {
     "cpu": "Loading is limited by CPU time.",
     "io": "Samples mostly wait, on storage, the network or a lock, and leave the cores idle.",
@@ -35,7 +36,7 @@ def diagnose(recording: Recording, script: str) -> Report:
     outcome: Any = {"deadline": "stopped", "interrupted": "interrupted"}.get(ending.how)
     outcome = outcome or ("failed" if ending.status else "finished")
     loaders = [_report(verdicts.judge(subject)) for subject in found]
-    notes = [_ending(recording), *_absences(recording, found)]
+    notes = [_ending(recording), *_absences(recording, found), *_too_brief(found)]
     return Report(script, outcome, ending.status, notes, loaders)
 
 
@@ -44,7 +45,7 @@ def _report(case: Case) -> LoaderReport:
     made = sum(work.samples for work in subject.works)
     return LoaderReport(
         dataset=loader.dataset,
-        place=subject.site,
+        place=subject.made_at,
         rank=loader.rank,
         pid=loader.pid,
         arguments=loader.arguments,
@@ -67,6 +68,8 @@ def _summary(case: Case) -> str:
     waits = f"The loop waits for data {case.wait_fraction:.0%} of its time"
     if case.verdict == "not-bottleneck" and not subject.batches:
         return "It gave no batch, so there is no speed to judge."
+    if case.verdict == "memory" and case.growth is None:
+        return f"{waits}. Loading ran out of memory."
     if case.verdict == "not-bottleneck" and case.wait_fraction >= verdicts.WAITING:
         return f"{waits}, but that is only {duration(subject.waited)} in all. {cause}"
     return f"{waits}. {cause}"
@@ -96,6 +99,14 @@ def _ending(recording: Recording) -> str:
     for crash in recording.of(Crash):
         return f"{failed}{_at(recording, crash.frames)}: {crash.summary.splitlines()[0]}"
     return f"{failed}. Its own output, above, may say why."
+
+
+def _too_brief(found: list[Subject]) -> list[str]:
+    most = max((subject.batches for subject in found), default=_ENOUGH_BATCHES)
+    stopped = any(subject.calls[-1].kind == "stop" for subject in found)
+    if not stopped or most >= _ENOUGH_BATCHES:
+        return []
+    return [f"That was time for only {count(most, 'batch')}. For surer figures, raise --seconds."]
 
 
 def _absences(recording: Recording, found: list[Subject]) -> list[str]:

@@ -19,6 +19,7 @@ _MOST = 5
 _LEAST_SHARE = 0.05
 _ALSO_A_CAUSE = 0.2  # of the wait
 _STANDS_OUT = 3.0  # times the typical sample
+_NOTICEABLE = 0.001  # seconds
 _CROWDED = 1.5  # busy threads for each core
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("repeats", "generator", "set_epoch"), "repeats"),
@@ -37,15 +38,16 @@ _SETS_THREADS = r"(set_num_threads|setNumThreads|threadpool_limits)\((?!\s*(limi
 def gather(case: Case) -> list[Finding]:
     found = [*_hangs(case), *_memory(case)]
     if case.slowness != "not-bottleneck" and case.verdict != "hang":
-        found += [
-            *lines(case),
-            *_starts(case),
-            *transforms(case),
-            *_transfer(case),
-            *_slow_samples(case),
-        ]
+        hot, steps = list(lines(case)), list(transforms(case))
+        if installed_transform(case) and not any(_is_users(line) for line in hot):
+            hot, steps = steps, hot[:1]  # the line that makes it is all that the user can change
+        found += [*hot, *_starts(case), *steps, *_transfer(case), *_slow_samples(case)]
         found += oversubscription(case)
-    return [*found, *_notes(case), *_native_pools(case.subject)]
+    return [*found, *_notes(case), *native_pools(case.subject)]
+
+
+def _is_users(finding: Finding) -> bool:
+    return finding.place is not None and places.is_users(finding.place.file)
 
 
 def _who(worker: int | None) -> str:
@@ -61,6 +63,7 @@ def _hangs(case: Case) -> Iterator[Finding]:
             seconds, inner = duration(hang.ended - hang.began), _inside(hang.frames)
             message = f"{_who(hang.worker)} has been stuck for {seconds} {hang.where}{inner}."
             yield Finding("hang", message, place, callers)
+    seen.clear()  # a deadlock in a worker says why the training process is now stuck there
     for note in reversed(hangs.proven(subject)):  # the last says how it ended
         place, callers = subject.blamed(note.frames)
         if place not in seen:
@@ -97,10 +100,28 @@ def _memory(case: Case) -> Iterator[Finding]:
             "Reading an object writes to its reference count, so each worker copies its pages."
         )
         yield Finding("memory", message, subject.search(rf"\b{name}\[", rf"\b{name}\b"))
+    elif memo := memoised(case):
+        message = (
+            f"{grew}, while the cache of {memo.function} grew to {count(held.length, 'item')}."
+        )
+        yield Finding("memory", message, memo)
     else:
         message = f"{grew}, while {held.path} grew to {count(held.length, 'item')}."
         adds = rf"\b{name}(\.(append|add|extend|setdefault|update|insert)|\[.*\] *=[^=]| *\+=)"
         yield Finding("memory", message, subject.search(adds, rf"\b{name}\b"))
+
+
+def memoised(case: Case) -> Place | None:
+    """The decorator, if what grows is the cache that functools keeps for a function."""
+    held = case.growth and case.growth.holding
+    if not held or not (owner := re.search(r"(\w+)\.cache$", held.path)):
+        return None
+    for function in case.subject.loader.functions:
+        for line in range(function.first, function.last) if function.name == owner[1] else ():
+            source = case.subject.recording.source(function.file, line)
+            if re.match(r"@(functools\.)?(lru_)?cache\b", source):
+                return Place(function.file, line, function.name, source)
+    return None
 
 
 def _starts(case: Case) -> Iterator[Finding]:
@@ -125,7 +146,8 @@ def _lines_of(subject: Subject, ticks: list[Tick], total: float, during: str) ->
     for tick in ticks:
         culprit = places.culprit(subject.frames(tick))
         # Where the dataset is a library's, its lines are all that there is to show.
-        if culprit is not None and (culprit.users or tick.stage in ("sample", "batch")):
+        is_dataset = tick.stage in ("sample", "batch")
+        if culprit and (culprit.users or (is_dataset and not culprit.file.startswith("<"))):
             by_line[culprit._replace(transform="")].append(tick)
     least = _LEAST_SHARE * wall(ticks)
     for each in sorted(by_line.values(), key=wall, reverse=True):
@@ -134,13 +156,28 @@ def _lines_of(subject: Subject, ticks: list[Tick], total: float, during: str) ->
         ways = Counter[tuple[int, int]]((tick.pid, tick.stack) for tick in each)
         frames = subject.stacks[ways.most_common(1)[0][0]]
         share = wall(each) / total
+        if share < _LEAST_SHARE and not any(frame.users for frame in frames):
+            continue
         message = f"{share:.0%} of the loading time{during}{_inside(frames)}."
         yield Finding("line", message, *subject.blamed(frames), share)
 
 
 def transforms(case: Case) -> Iterator[Finding]:
+    return (finding for _, finding in _transforms(case))
+
+
+def installed_transform(case: Case) -> tuple[Frame, Finding] | None:
+    """A library's that the user has made, if it takes much of the time of the hottest line."""
+    hottest, (frame, finding) = next(lines(case), None), next(_transforms(case), (None, None))
+    if frame is None or finding is None or frame.users or finding.place is None:
+        return None
+    least = (hottest.share or 0) / 2 if hottest else 0
+    return (frame, finding) if (finding.share or 0) >= least else None
+
+
+def _transforms(case: Case) -> Iterator[tuple[Frame, Finding]]:
     subject, total = case.subject, wall(case.subject.ticks)
-    seconds = defaultdict[str, float](float)
+    seconds, seen = defaultdict[str, float](float), dict[str, Frame]()
     for tick in subject.ticks:
         called = [frame for frame in subject.frames(tick) if frame.transform]
         if called and tick.stage in ("sample", "batch", "collate", "loop"):
@@ -148,10 +185,11 @@ def transforms(case: Case) -> Iterator[Finding]:
             # A container of the user's only passes the sample on.
             frame = called[-1] if re.search("Compose|Sequential", frame.transform) else frame
             seconds[frame.transform] += tick.seconds * tick.share
+            seen[frame.transform] = frame
     for name in sorted(seconds, key=lambda name: -seconds[name])[:_MOST]:
         if (share := seconds[name] / total) >= _LEAST_SHARE:
             message = f"{name} takes {share:.0%} of the loading time."
-            yield Finding("transform", message, subject.construction(name), share=share)
+            yield seen[name], Finding("transform", message, subject.construction(name), share=share)
 
 
 def _transfer(case: Case) -> Iterator[Finding]:
@@ -189,11 +227,11 @@ def _slow_samples(case: Case) -> Iterator[Finding]:
     if case.cause == "stragglers":
         least = max(_STANDS_OUT * typical, min(run.seconds for run in rare) / 2)
         samples = [sample for sample in samples if sample.seconds >= least]
-    elif case.cause == "load":
+    elif case.cause == "load" and not case.is_outside_the_dataset:
         samples = samples[:3]
     else:
         return
-    if samples:
+    if samples and samples[0].seconds >= _NOTICEABLE:
         listed = ", ".join(f"{sample.key!r} ({duration(sample.seconds)})" for sample in samples)
         what = "places in a worker's stream" if subject.loader.is_stream else "indices"
         message = f"A typical sample takes {duration(typical)}. The slowest {what}: {listed}."
@@ -244,7 +282,7 @@ def _mentioned(subject: Subject, note: Note) -> Place | None:
     return subject.site
 
 
-def _native_pools(subject: Subject) -> Iterator[Finding]:
+def native_pools(subject: Subject) -> Iterator[Finding]:
     """The loader stops them before every fork. It is news only if workers use that pool."""
     uses = {
         "OpenCV": (r"setNumThreads\(", r"\bcv2\.(resize|warp|\w*[bB]lur|filter|cvtColor|remap)"),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from stoker.doctor import places
+from stoker.doctor.analysis import messages
 from stoker.doctor.analysis.blame import Blame
 from stoker.doctor.analysis.subject import Subject
 from stoker.doctor.records import Dump, Frame, Joined, Note, Vitals
@@ -13,7 +13,6 @@ from stoker.doctor.records import Dump, Frame, Joined, Note, Vitals
 LEAST_SECONDS = 3.0
 _TIMES_THE_SLOWEST = 2.0  # of all that did end
 _STILL_GOING = 1.0
-_PROVEN = re.compile(r"is deadlocked|DataLoader timed out")
 _STAGES = {
     "start": "while starting",
     "sample": "on one sample",
@@ -35,7 +34,7 @@ class Hang(NamedTuple):
 
 def proven(subject: Subject) -> list[Note]:
     """What the loader itself has said of deadlocks and timeouts."""
-    return [note for note in subject.notes if _PROVEN.search(note.message)]
+    return [note for note in subject.notes if messages.proves_a_hang(note)]
 
 
 def unended(subject: Subject, blame: Blame) -> list[Hang]:

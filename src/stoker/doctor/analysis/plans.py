@@ -6,7 +6,7 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
-from stoker.doctor.analysis.blame import Effort
+from stoker.doctor.analysis.blame import Effort, wall
 from stoker.doctor.analysis.subject import Subject
 from stoker.doctor.analysis.verdicts import Case
 from stoker.doctor.records import Trial
@@ -19,6 +19,7 @@ _ENDLESS = 1000  # batches or epochs, where the real number is not known
 _LONGEST_TRIAL = 15.0
 _WORTH_PERSISTING = 0.15  # of the wait
 _CROWDED = 0.3
+_HANDOVER = 3e-4  # seconds that even the smallest batch from a worker costs the loop
 _LIKE_THE_SCRIPT = 0.55, 1.8
 
 
@@ -61,6 +62,16 @@ def _effort(case: Case) -> tuple[float, float]:
     return (effort.cpu + effort.blocked) / made, effort.cpu / made
 
 
+def has_tiny_batches(case: Case) -> bool:
+    """They are loaded in about the time that it takes to hand one over."""
+    subject, ticks = case.subject, case.blame.ticks
+    collating = [tick for tick in ticks["transfer"] if tick.stage == "collate"]
+    effort = Effort.of(ticks["load"] + ticks["stragglers"] + collating)
+    sampled = subject.loader.arguments["executor"] == "local"
+    is_quick = (effort.cpu + effort.blocked) / subject.batches_made < 2 * _HANDOVER
+    return sampled and is_quick and case.slowness in ("cpu", "transfer")
+
+
 def candidates(case: Case) -> list[Changes]:
     """The plainest first."""
     subject, loader = case.subject, case.subject.loader
@@ -71,6 +82,10 @@ def candidates(case: Case) -> list[Changes]:
     computing = max(1, min(cores, max(enough, 2)))
     waiting = min(max(enough, 2 * workers, 2), max(_MOST_WAITING_WORKERS * cores, 2 * workers))
     found: list[Changes] = []
+    if case.is_outside_the_dataset:
+        return []
+    if has_tiny_batches(case):
+        return [{"num_workers": 0}] if workers and not loader.needs_workers else []
     if case.slowness in ("cpu", "transfer") and (workers < computing or workers > cores):
         found = [{"num_workers": computing}]
     elif case.slowness == "io":
@@ -182,10 +197,18 @@ def estimated(case: Case, changes: Changes) -> float:
     (step, step_cpu), (alone, cpu) = _step(subject), _effort(case)
     startup, batches = case.blame.waits["startup"], max(subject.batches, 1)
     steady = (subject.seconds - startup) / batches
+    if changes.get("num_workers") == 0:
+        loading = wall(case.blame.ticks["load"]) / subject.batches_made
+        return steady / (step + loading + _HANDOVER / 2)
     if changes.keys() - {"persistent_workers"}:
         lanes = max(1, after["num_workers"])
         alone /= _threads(after, 1) / _threads(subject.loader.arguments, 1)
-        bounds = step, alone / lanes, cpu / lanes, (cpu + step_cpu) / subject.loader.cores
+        bounds = (
+            step + _HANDOVER,
+            alone / lanes,
+            cpu / lanes,
+            (cpu + step_cpu) / subject.loader.cores,
+        )
         one_lane = steady * subject.workers or steady - step
         in_proportion = one_lane / lanes / _threads(changes, 1)
         steady = min(steady, max(*bounds, in_proportion))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 from typing import Any
 
+from stoker.doctor import places
 from stoker.doctor.analysis.subject import Subject
+from stoker.doctor.report import Place
 
 _POSITIONAL = (
     *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers"),
@@ -15,10 +18,17 @@ _POSITIONAL = (
 _WIDTH = 88
 
 
-def with_arguments(subject: Subject, changes: dict[str, Any]) -> str:
-    site = subject.site
-    lines = subject.recording.sources.get(site.file, []) if site else []
-    found = _find("".join(lines), site.line) if site else None
+class Code(str):
+    """A value that is written as it stands."""
+
+
+def listed(changes: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={_literal(value)}" for name, value in changes.items())
+
+
+def with_arguments(subject: Subject, changes: dict[str, Any], before: str = "") -> str:
+    """`before` is code that the new arguments need."""
+    source, found = _source(subject, subject.site), _own_call(subject)
     values = {name: _literal(value) for name, value in changes.items()}
     if found is None:
         return _for_an_unseen_call(values)
@@ -28,15 +38,79 @@ def with_arguments(subject: Subject, changes: dict[str, Any]) -> str:
         callee, header = "DataLoader", "from stoker import DataLoader"
     else:
         header = "import stoker\n\nstoker.install()  # at the top of the script"
-    arguments = _arguments(call, values, "".join(lines))
+    arguments = _arguments(call, values, source)
     statement = f"{lead}{callee}({', '.join(arguments)})"
     if len(statement) > _WIDTH:
         statement = "".join([f"{lead}{callee}(\n", *(f"    {each},\n" for each in arguments), ")"])
     body = ":\n    ..." if lead.startswith("for ") else ""
-    return f"{header}\n\n{statement}{body}"
+    gap = "\n\n\n" if "def " in before else "\n\n"
+    return f"{before}{gap * bool(before)}{header}\n\n{statement}{body}"
+
+
+def dataset_of(subject: Subject) -> str:
+    """What the script gives its loader, if the call can be found and rewritten."""
+    if (found := _own_call(subject)) is None:
+        return ""
+    call = found[1]
+    given = [each.value for each in call.keywords if each.arg == "dataset"]
+    given += call.args[:1] if _takes_by_place(call) else []
+    return ast.unparse(given[0]) if given and not isinstance(given[0], ast.Starred) else ""
+
+
+def around_dataset(subject: Subject, wrapped: str, before: str) -> str:
+    """`wrapped` is an expression of `source`, which stands for the script's dataset."""
+    if not (dataset := dataset_of(subject)):
+        return f"{before}\n\n\nsource = dataset\ndataset = {wrapped}"
+    if dataset.isidentifier():
+        wrapped = re.sub(r"\bsource\b", dataset, wrapped)
+    else:
+        before += f"\n\n{chr(10) * ('def ' in before)}source = {dataset}"
+    return with_arguments(subject, {"dataset": Code(wrapped)}, before)
+
+
+def call_at(subject: Subject, place: Place | None, name: str) -> str:
+    """The whole of a call that begins on that line."""
+    source = _source(subject, place)
+    for node in _nodes(source):
+        if (
+            place
+            and isinstance(node, ast.Call)
+            and (_name(node), node.lineno) == (name, place.line)
+        ):
+            return ast.unparse(node)
+    return ""
+
+
+def per_worker(subject: Subject) -> str:
+    """The script's own construction of its dataset, handed to PerWorker."""
+    name = subject.loader.dataset
+    for file in dict.fromkeys(frame.file for frame in reversed(subject.loader.site)):
+        source = "".join(subject.recording.sources.get(file, []))
+        nodes = _nodes(source)
+        for node in nodes:
+            if isinstance(node, ast.Call) and _name(node) == name:
+                arguments = ", ".join([ast.unparse(node.func), *_arguments(node, {}, source)])
+                made = f"stoker.PerWorker({arguments})"
+                if lead := _lead(nodes, node, source):
+                    return f"import stoker\n\n{lead}{made}"
+                if dataset_of(subject) == ast.unparse(node):
+                    return with_arguments(subject, {"dataset": Code(made)}, "import stoker")
+                return f"import stoker\n\n{made}  # in place of {name}(...)"
+    return f"import stoker\n\ndataset = stoker.PerWorker({name}, *arguments)"
+
+
+def _source(subject: Subject, place: Place | None) -> str:
+    return "".join(subject.recording.sources.get(place.file, [])) if place else ""
+
+
+def _own_call(subject: Subject) -> tuple[str, ast.Call] | None:
+    frame = places.culprit(subject.loader.site)
+    return frame and _find(_source(subject, subject.site), frame.line, frame.column)
 
 
 def _literal(value: Any) -> str:
+    if isinstance(value, Code):
+        return str(value)
     return json.dumps(value) if isinstance(value, str) else repr(value)
 
 
@@ -53,7 +127,7 @@ def _for_an_unseen_call(values: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _find(source: str, line: int) -> tuple[str, ast.Call] | None:
+def _find(source: str, line: int, column: int | None) -> tuple[str, ast.Call] | None:
     """The call on that line, and the assignment, `for` or `return` that leads up to it."""
     nodes = _nodes(source)
     calls = [
@@ -65,15 +139,32 @@ def _find(source: str, line: int) -> tuple[str, ast.Call] | None:
     ]
     if not calls:
         return None
-    call = max(calls, key=lambda node: node.lineno)
+    call = max(calls, key=lambda node: (node.lineno, node.col_offset == column))
+    return _lead(nodes, call, source), call
+
+
+def _lead(nodes: list[ast.AST], call: ast.Call, source: str) -> str:
     for node in nodes:
         if isinstance(node, ast.Return) and node.value is call:
-            return "return ", call
+            return "return "
         if isinstance(node, ast.For) and node.iter is call:
-            return f"for {ast.get_source_segment(source, node.target)} in ", call
-        if isinstance(node, ast.Assign) and node.value is call:
-            return "".join(f"{ast.unparse(target)} = " for target in node.targets), call
-    return "", call
+            return f"for {ast.get_source_segment(source, node.target)} in "
+        if isinstance(node, ast.AnnAssign) and node.value is call:
+            return f"{ast.unparse(node.target)} = "
+        if isinstance(node, ast.Assign):
+            names, values = node.targets[0], node.value
+            if values is call:
+                return "".join(f"{ast.unparse(target)} = " for target in node.targets)
+            if isinstance(names, ast.Tuple) and isinstance(values, ast.Tuple):
+                for name, value in zip(names.elts, values.elts, strict=False):
+                    if value is call:
+                        return f"{ast.unparse(name)} = "
+    return ""
+
+
+def _takes_by_place(call: ast.Call) -> bool:
+    """Whether its arguments are in the order of torch's."""
+    return _name(call) == "DataLoader" or ast.unparse(call.func).endswith(").__init__")
 
 
 def _arguments(call: ast.Call, values: dict[str, str], source: str) -> list[str]:
@@ -82,7 +173,7 @@ def _arguments(call: ast.Call, values: dict[str, str], source: str) -> list[str]
         return written if written and "\n" not in written else ast.unparse(node)
 
     left = dict(values)
-    by_place = _name(call) == "DataLoader"
+    by_place = _takes_by_place(call)
     arguments = []
     for place, argument in enumerate(call.args):
         by_place = by_place and not isinstance(argument, ast.Starred) and place < len(_POSITIONAL)
@@ -102,16 +193,6 @@ def _arguments(call: ast.Call, values: dict[str, str], source: str) -> list[str]
             f"**dict({last}, {', '.join(added)})",
         ]
     return [*arguments, *added, *(f"**{each}" for each in spread)]
-
-
-def arguments_of(subject: Subject) -> str:
-    """What the script passes to its dataset's class, if that can be found."""
-    for file in dict.fromkeys(frame.file for frame in reversed(subject.loader.site)):
-        source = "".join(subject.recording.sources.get(file, []))
-        for node in _nodes(source):
-            if isinstance(node, ast.Call) and _name(node) == subject.loader.dataset:
-                return ", ".join(_arguments(node, {}, source))
-    return "*arguments"
 
 
 def _nodes(source: str) -> list[ast.AST]:

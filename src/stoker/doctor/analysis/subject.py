@@ -72,11 +72,19 @@ class Subject:
                 step = Step(call.ended, max(0.0, following.began - call.ended), following.step_cpu)
                 (across if following.kind == "iter" else within).append(step)
         if not within:  # as with next(iter(loader)) in each step
-            return across
+            return across or self._unended_step()
         usual = statistics.median(step.seconds for step in within)
         cpu = statistics.median(step.cpu for step in within)
         cut = [Step(s.began, min(s.seconds, usual), min(s.cpu, cpu)) for s in across]
         return sorted(within + cut)
+
+    def _unended_step(self) -> list[Step]:
+        """What followed a lone batch: a look at the data, or a step that outlasted the watch."""
+        last = self.calls[-1]
+        heard = max((v.at for v in self.vitals if v.pid == self.loader.pid), default=0.0)
+        if last.kind != "batch" or heard <= last.ended:
+            return []
+        return [Step(last.ended, heard - last.ended, 0.0)]
 
     @functools.cached_property
     def waited(self) -> float:
@@ -129,6 +137,12 @@ class Subject:
     @property
     def site(self) -> Place | None:
         return self.place(places.culprit(self.loader.site))
+
+    @property
+    def made_at(self) -> Place | None:
+        """Above any subclass's __init__, which all of its loaders share."""
+        places_passed = (self.place(frame) for frame in reversed(self.loader.site))
+        return next((p for p in places_passed if p and ".__init__(" not in p.source), self.site)
 
     def construction(self, name: str) -> Place | None:
         """Where the script, or a file of its loading code, makes an object of that class."""

@@ -16,7 +16,8 @@ def spans(case: Case) -> list[Span]:
     """Later ones are details, to be drawn over the earlier."""
     subject = case.subject
     found = [Span(None, step.began, step.began + step.seconds, "step") for step in subject.steps]
-    found += [Span(None, c.began, c.ended, "wait", _WAITS[c.kind]) for c in subject.calls]
+    waits = (call for call in subject.calls if call.kind in _WAITS)
+    found += [Span(None, call.began, call.ended, "wait", _WAITS[call.kind]) for call in waits]
     found += _works(subject)
     for run in case.blame.runs:
         tick, cause = run.ticks[-1], case.blame.slow.get(run)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from stoker.doctor.analysis import blame as blaming
-from stoker.doctor.analysis import hangs, memory
-from stoker.doctor.analysis.blame import Blame, Cause, Effort
+from stoker.doctor.analysis import hangs, memory, messages
+from stoker.doctor.analysis.blame import Blame, Cause, Effort, wall
 from stoker.doctor.analysis.hangs import Hang
 from stoker.doctor.analysis.memory import Growth
 from stoker.doctor.analysis.subject import Subject
@@ -17,7 +16,6 @@ WAITING = 0.15  # of the loop's time: below this the loader is not what holds it
 LEAST_WAIT = 0.1  # seconds in all
 LARGE_BATCH = 32 << 20
 _USUAL_START = 0.25  # seconds, once: what any loader takes to start its workers
-_OUT_OF_MEMORY = re.compile(r"\): out of memory|^MemoryError")
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,13 @@ class Case:
         return slowness if slowness in ("startup", "stragglers", "transfer") else "load"
 
     @property
+    def is_outside_the_dataset(self) -> bool:
+        """The time goes on a sampler or a batch_transform, which no worker runs."""
+        ticks = self.blame.ticks["load"]
+        outside = wall([tick for tick in ticks if tick.stage == "loop"])
+        return self.cause == "load" and outside > max(wall(ticks), self.subject.waited) / 2
+
+    @property
     def wait_by_cause(self) -> dict[str, float]:
         waits, io = self.blame.waits, self.blame.io_share
         seconds = {"cpu": waits["load"] * (1 - io), "io": waits["load"] * io}
@@ -55,7 +60,7 @@ def judge(subject: Subject) -> Case:
     verdict = slowness = _slowness(subject, blame)
     if stuck or hangs.proven(subject):
         verdict = "hang"
-    elif growth or any(_OUT_OF_MEMORY.search(note.message) for note in subject.notes):
+    elif growth or any(map(messages.says_out_of_memory, subject.notes)):
         verdict = "memory"
     return Case(subject, blame, stuck, growth, slowness, verdict)
 
@@ -66,13 +71,21 @@ def _slowness(subject: Subject, blame: Blame) -> Verdict:
         # Others' use of the cores stretches a short load much more than a step that sleeps.
         waits["load"] *= 1 - blame.effort.queued_share
         waits["transfer"] *= 1 - blame.effort.queued_share
+    elif subject.batches == 1 and subject.stepped > subject.waited:
+        return "not-bottleneck"  # the workers would have had the next batch ready
     elif len(subject.steps) > 1:
         forgiven = _USUAL_START + blame.filling / len(subject.epochs)
-        forgiven += Effort.of(blame.ticks["startup"]).queued / subject.workers
+        # A fork queues for a core too, before it can be sampled.
+        starting = Effort.of(blame.ticks["startup"])
+        forgiven += max(starting.queued / subject.workers, starting.queued_share * waits["startup"])
         waits["startup"] = max(0.0, waits["startup"] - forgiven)
     waited = sum(waits.values())
-    if waited < LEAST_WAIT or waited < WAITING * (waited + subject.stepped):
+    # On a busy machine even the first, cold batches of a healthy loader add up to that much.
+    least = LEAST_WAIT / max(1 - blame.effort.queued_share, 0.25) if subject.workers else LEAST_WAIT
+    if waited < least or waited < WAITING * (waited + subject.stepped):
         return "not-bottleneck"
+    if len(subject.epochs) > 1:  # a start that recurs counts in full against the other causes
+        waits["startup"] = blame.waits["startup"]
     # Both also cost more than their own time: in idle workers, and in the samples' allocation.
     waits["stragglers"] *= 1.5
     waits["transfer"] *= 2 if subject.batch_bytes >= LARGE_BATCH else 1

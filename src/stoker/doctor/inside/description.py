@@ -72,8 +72,14 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
             shares_handles=_shares_handles(scene),
             pools=_running_pools() if loader.num_workers else (),
             functions=_functions(scene),
+            needs_workers=_needs_workers(loader) or scene.code_names("get_worker_info"),
         )
     return found
+
+
+def _needs_workers(loader: Any) -> bool:
+    given = loader.worker_init_fn, loader.timeout, loader.multiprocessing_context
+    return any(given) or loader.persistent_workers or loader.prefetch_factor not in (None, 2)
 
 
 def _state(scene: Scene) -> str:

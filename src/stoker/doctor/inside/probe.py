@@ -180,10 +180,12 @@ class _Observer(observation.Observer):
                 DataLoader.close(loader)
 
     def entered(self, at: float, *, new_epoch: bool) -> None:
+        self._step_cpu = time.process_time() - self._cpu_at_leaving
         if self._station.must_stop and self._pid == os.getpid():
+            if not new_epoch:  # the last step counts too: a slow loop has had few
+                self._station.add(Call(self._name, at, at, "stop", self._step_cpu))
             self._training.stop()
         self._began, self._handling = at, sys.exc_info()[1]
-        self._step_cpu = time.process_time() - self._cpu_at_leaving
         self._calls[self._slot], self._calls[self._slot + 1] = self._number, at
         watch = self._watch
         watch.follow_this_thread()

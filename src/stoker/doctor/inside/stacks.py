@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -60,7 +60,14 @@ def of_suspended(frames: list[FrameType]) -> list[Frame]:
 
 def of_users(top: FrameType | None) -> list[Frame]:
     frames = [f for f in outwards(top) if places.is_users(f.f_code.co_filename)]
-    return [_describe(frame) for frame in reversed(frames[:_MOST_FRAMES])]
+    return [_describe(f)._replace(column=_column(f)) for f in reversed(frames[:_MOST_FRAMES])]
+
+
+def _column(frame: FrameType) -> int | None:
+    """It tells apart two loaders that one line makes. Python 3.10 does not know it."""
+    positions: Iterable[Any] = getattr(frame.f_code, "co_positions", tuple)()
+    found = next(itertools.islice(positions, max(0, frame.f_lasti) // 2, None), None)
+    return found[2] if found else None
 
 
 def of_traceback(trace: TracebackType | None) -> list[Frame]:

@@ -148,6 +148,8 @@ class _First:
 
 def _build(recipe: Recipe, changes: dict[str, Any], count: int) -> DataLoader[Any]:
     job, arguments = recipe.job, {**recipe.arguments, **changes}
+    if not arguments["num_workers"]:
+        arguments.pop("prefetch_factor", None)
     keys, start = _First(recipe.keys, count), job.worker_init_fn
     if launcher.default_method(arguments.get("multiprocessing_context")) != "fork":
         start = functools.partial(guard.guarded_start, start)
