@@ -97,4 +97,8 @@ def _run(script, arguments, folder):
     warnings.simplefilter("ignore")
     activate({"defaults": {}, "doctor": dataclasses.asdict(folder)})
     sys.argv[:] = script, *arguments
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception:  # as the interpreter would
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)

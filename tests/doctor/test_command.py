@@ -127,12 +127,11 @@ def test_doctor_reports_on_each_rank_of_torchrun(tmp_path):
     ]
 
 
-def test_doctor_names_the_line_of_a_crash_and_a_loader_that_was_never_used(tmp_path):
-    write(tmp_path, "loader = DataLoader(range(4))\n{}['absent']\n")
+def test_doctor_fails_with_its_script_and_notices_a_misplaced_flag(tmp_path):
+    write(tmp_path, "{}['absent']\n", preamble="")
     done = command(tmp_path, "doctor", "script.py", "--json", "r.json")
     assert done.returncode == 1
-    assert "script.py:5 ({}['absent']): KeyError: 'absent'" in done.stdout
-    assert "iterated none" in done.stdout
+    assert "failed with exit status 1" in done.stdout
     assert "--json came after the script's name" in done.stdout
 
 

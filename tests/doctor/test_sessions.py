@@ -54,6 +54,12 @@ def test_what_was_learned_survives_a_sudden_end(tmp_path, ending, status, says):
     assert [loader["verdict"] for loader in report["loaders"]] == ["io"]
 
 
+def test_the_line_of_a_crash_is_named_and_so_is_a_loader_that_was_never_used(tmp_path):
+    ending, unused, _ = examine(write(tmp_path, "DataLoader(range(4))\n{}['absent']\n"))["notes"]
+    assert "script.py:5 ({}['absent']): KeyError: 'absent'" in ending
+    assert "iterated none" in unused
+
+
 def test_each_loader_has_its_own_verdict_and_one_made_per_epoch_counts_once(tmp_path):
     loop = """
 for epoch in range(2):
