@@ -62,6 +62,12 @@ def test_nothing_is_found_in_a_healthy_loop(workers, how):
     assert (loader.verdict, loader.findings) == ("not-bottleneck", [])
 
 
+def test_a_wait_that_is_forgiven_is_explained():
+    loader = Loop(2).epoch(10, step=0.04, start=0.2).judged()
+    assert loader.wait_fraction > 0.3
+    assert "mostly for an ordinary start of its workers. The loader is not" in loader.summary
+
+
 def test_a_sample_that_only_waited_for_a_core_is_no_straggler():
     loop = Loop().epoch(sample=0.004)
     ended = loop.spend(None, loop.now, 2.0, "sample", READ, 3, cpu=0.002, queued=0.998)

@@ -7,12 +7,14 @@ from typing import Any
 
 from stoker.doctor import places
 from stoker.doctor.analysis import advice, findings, hangs, plans, timeline, verdicts
+from stoker.doctor.analysis.blame import Effort
 from stoker.doctor.analysis.subject import Subject, subjects
 from stoker.doctor.analysis.verdicts import Case
 from stoker.doctor.records import Crash, Dump, Frame, Made, Recording
 from stoker.doctor.report import LoaderReport, Report, count, duration
 
 _ENOUGH_BATCHES = 5
+_CROWDED = 0.4  # of the time, queueing for a core
 _CAUSES = {
     "cpu": "Loading is limited by CPU time.",
     "io": "Samples mostly wait, on storage, the network or a lock, and leave the cores idle.",
@@ -71,6 +73,10 @@ def _summary(case: Case) -> str:
     if case.verdict == "memory" and case.growth is None:
         return f"{waits}. Loading ran out of memory."
     if case.verdict == "not-bottleneck" and case.wait_fraction >= verdicts.WAITING:
+        if subject.workers and case.wait_by_cause["startup"] > 0.5:
+            busy = Effort.of(case.blame.ticks["startup"]).queued_share > _CROWDED
+            start = f"an ordinary start of its workers{', on busy cores' * busy}"
+            return f"{waits}, but mostly for {start}. {cause}"
         return f"{waits}, but that is only {duration(subject.waited)} in all. {cause}"
     return f"{waits}. {cause}"
 

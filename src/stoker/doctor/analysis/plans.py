@@ -170,6 +170,8 @@ def measured(case: Case) -> tuple[list[tuple[Changes, float]], str]:
     baseline = next((trial for trial in subject.trials if not trial.changes), None)
     tried = [trial for trial in subject.trials if trial.changes and trial.epochs]
     if failed := next((trial for trial in subject.trials if trial.failure and not tried), None):
+        if subject.recording.ending.how == "exited" and "FileNotFoundError" in failed.failure:
+            return [], "the dataset's files had gone by the time that the script ended"
         return [], f"the trial was given up, as {failed.failure}"
     if baseline is None or not baseline.epochs or not tried:
         return [], why_unsafe(subject)
