@@ -5,13 +5,14 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch.utils.data import IterableDataset, default_collate
 
-from stoker.failure import Failure
-from stoker.observation import WorkerHook
-from stoker.transport.packing import Packed
+if TYPE_CHECKING:  # importing stoker reaches this file, and must stay cheap
+    from stoker.failure import Failure
+    from stoker.observation import WorkerHook
+    from stoker.transport.packing import Packed
 
 ErrorPolicy = Literal["raise", "skip", "replace"]
 Executor = Literal["local", "ray"]

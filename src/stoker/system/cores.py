@@ -7,8 +7,6 @@ import math
 import os
 import time
 
-import psutil
-
 from stoker.system import cgroups
 
 _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
@@ -47,6 +45,8 @@ class IdleMeter:
 
     def since_last(self) -> float:
         """How many of the machine's cores have been idle since the last call, on average."""
+        import psutil  # here, as importing stoker reaches this file
+
         times = psutil.cpu_times()
         before, self._reading = (
             self._reading,

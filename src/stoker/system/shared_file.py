@@ -18,6 +18,7 @@ from stoker.system import WINDOWS, memory, on_linux_route
 from stoker.system.forks import ForkAware
 
 PAGE = mmap.PAGESIZE
+_MFD_CLOEXEC = 1
 _MADV_REMOVE = 9
 _MADV_POPULATE_READ = 22
 _WORTH_CHECKING = 16 << 20
@@ -36,8 +37,8 @@ class SharedFile(ForkAware):
     @classmethod
     def create(cls, purpose: str) -> SharedFile:
         name = f"stoker-{purpose}"
-        if on_linux_route() and hasattr(os, "memfd_create"):
-            return cls(os.memfd_create(name))
+        if on_linux_route() and (descriptor := _memfd(name)) is not None:
+            return cls(descriptor)
         descriptor, path = tempfile.mkstemp(prefix=name)
         if WINDOWS:
             try:
@@ -89,6 +90,16 @@ class SharedFile(ForkAware):
     @property
     def is_open(self) -> bool:
         return self.close.alive
+
+
+def _memfd(name: str) -> int | None:
+    """Through libc, as conda's Pythons are built without os.memfd_create."""
+    if not hasattr(_libc(), "memfd_create"):
+        return None
+    descriptor: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 def _adopt(duplicate: Any) -> SharedFile:
