@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-core lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(if $(PHOTOS),"$$PHOTOS")
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --numprocesses 3 --dist loadfile
+
+test-core: $(VENV)/.dev
+	$(BIN)/python -m pytest -q --core --numprocesses 3 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

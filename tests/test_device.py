@@ -243,7 +243,7 @@ class FakeCuda:
             "device_count": lambda: 1,
             "current_device": lambda: 0,
             "set_device": lambda device: None,
-            "Stream": lambda device: self,
+            "device": lambda device: contextlib.nullcontext(),
             "stream": self.use,
             "current_stream": lambda device: "the loop's stream",
             "cudart": lambda: self,
@@ -258,6 +258,7 @@ class FakeCuda:
         for owner, fakes in ((torch.cuda, cuda), (torch.Tensor, tensor)):
             for name, fake in fakes.items():
                 monkeypatch.setattr(owner, name, fake)
+        monkeypatch.setattr(staging, "_side_stream", lambda index: self)
         monkeypatch.setattr(torch, "ones", lambda *args, **kwargs: None)
 
     @contextlib.contextmanager
@@ -320,6 +321,15 @@ def test_cuda_copies_are_pinned_on_a_side_stream_and_done_before_the_step(option
         assert set(cuda.bounced) == {1}, "only the labels need a pinned copy"
         assert 0 < cuda.registrations < 40, "a buffer is registered once"
     assert eventually(lambda: not cuda.registered, within=3)
+
+
+def test_what_record_stream_cannot_guard_moves_on_the_loops_stream(cuda):
+    class Opaque:
+        def to(self, device):
+            return getattr(cuda.current, "stream", None) or "moved by the loop"
+
+    stage = staging.CudaCopy(torch.device("cuda"))
+    assert stage.hand_over(stage.prepare([Opaque()], None)) == ["moved by the loop"]
 
 
 def test_buffers_that_cannot_be_registered_go_through_pinned_copies(cuda):

@@ -29,6 +29,8 @@ SAMPLERS = {
     "lazy": lambda: {"sampler": resuming.DrawsAsItGoes()},
     "eager": lambda: {"sampler": resuming.ShufflesAtOnce()},
     "stateful iterator": lambda: {"sampler": resuming.WithCursor()},
+    "first draws": lambda: {"sampler": resuming.SavesItsFirstDraws()},
+    "in place": lambda: {"sampler": resuming.ShufflesInPlace()},
     "stateful": lambda: {"sampler": resuming.KeepsItsPlace()},
 }
 STATEFUL = [resuming.ResetsAtItsEnd, resuming.StartsWhereTold, resuming.HasStatefulIterator]
@@ -94,6 +96,80 @@ def test_streams_with_a_state(place, kind):
 @pytest.mark.parametrize(("length", "drop_last"), [(12, False), (14, True)])
 def test_streams_that_end_with_a_full_batch(kind, length, drop_last):
     check_every_checkpoint(lambda: loader_of(kind(length), drop_last=drop_last))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [resuming.StreamOfItsFirstDraws, resuming.ShufflesByAGlobal])
+def test_streams_that_shuffle_as_they_start(kind, workers):
+    check_every_checkpoint(lambda: loader_of(kind(), num_workers=workers), epochs=2, every=4)
+
+
+class KnowsItsEpoch(resuming.StartsWhereTold):
+    epoch = 0
+
+    def make(self, record):
+        return [record, self.epoch]
+
+    def state_dict(self):
+        return {**super().state_dict(), "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.epoch = state["epoch"]
+
+
+def test_an_epoch_that_the_script_sets_after_loading_holds():
+    first, second = loader_of(KnowsItsEpoch()), loader_of(KnowsItsEpoch())
+    list(first)
+    second.load_state_dict(first.state_dict())
+    second.dataset.epoch = 1
+    assert [sample for batch in second for sample in batch] == [[n, 1] for n in range(23)]
+
+
+class FailsAtNine(data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == 9:
+            raise OSError("for now")
+        return [index]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_that_raised_is_tried_again_unless_the_loop_went_on(workers):
+    with loader_of(FailsAtNine(), num_workers=workers) as loader:
+        iterator = iter(loader)
+        with pytest.raises(OSError, match="for now"):
+            list(iterator)
+        stopped = loader.state_dict()
+        next(iterator)
+        went_on = loader.state_dict()
+    for state, first in ((stopped, 8), (went_on, 16)):
+        loader = loader_of(Journalled(None), num_workers=workers)
+        loader.load_state_dict(state)
+        assert indices(loader) == list(range(first, 40))
+
+
+def test_the_state_is_of_the_iterator_that_was_used_last():
+    loader = loader_of(range(20))
+    iterator = iter(loader)
+    next(iterator), list(loader), next(iterator)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["batches"]) == (0, 2)
+
+
+def test_draws_between_loading_and_iterating_change_nothing():
+    first, second = loader_of(range(20), shuffle=True), loader_of(range(20), shuffle=True)
+    state, order = first.state_dict(), list(first)
+    second.load_state_dict(state)
+    torch.nn.Linear(2, 2)
+    assert list(second) == order
+
+
+def test_another_split_is_warned_of():
+    state = loader_of(data.Subset(range(9), [0, 1])).state_dict()
+    with pytest.warns(stoker.StokerWarning, match="random_split"):
+        loader_of(data.Subset(range(9), [0, 2])).load_state_dict(state)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

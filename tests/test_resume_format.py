@@ -1,7 +1,6 @@
 """What a checkpoint is made of, and those that must be refused."""
 
 import collections
-import copy
 import dataclasses
 import enum
 import json
@@ -153,7 +152,7 @@ FRESH = list(loader_of())
 
 def refuse(state, match, **options):
     loader, before = loader_of(**options), torch.get_rng_state()
-    with pytest.raises((ValueError, TypeError), match=match):
+    with pytest.raises(ValueError, match=match):
         loader.load_state_dict(state)
     assert torch.equal(torch.get_rng_state(), before)
     assert loader.state_dict() == loader_of(**options).state_dict()
@@ -183,6 +182,18 @@ def test_keys_that_frameworks_add_are_ignored():
     loader = loader_of()
     loader.load_state_dict({**json.loads(json.dumps(STATE)), "_iterator_finished": False})
     assert list(loader) == FRESH[1:]
+
+
+def test_after_the_last_batch_the_dropped_ones_are_not_dealt_again():
+    def make(batch_size):
+        sampler = stoker.DistributedSampler(range(23))
+        return loader_of(range(23), batch_size, None, sampler=sampler, drop_last=True)
+
+    first, second = make(8), make(4)
+    iterator = iter(first)
+    next(iterator), next(iterator)
+    second.load_state_dict(first.state_dict())
+    assert (len(list(second)), second.sampler.epoch) == (5, 1)
 
 
 def test_between_epochs_the_batch_size_may_change():
@@ -216,5 +227,5 @@ JSON = st.recursive(
 @settings(max_examples=100, deadline=None, database=None, derandomize=True)
 @given(JSON)
 def test_nonsense_with_a_right_checksum_is_refused(value):
-    state = {**copy.deepcopy(STATE), "position": json.dumps(value)}
-    refuse({**state, "checksum": envelope._checksum(state)}, "damaged")
+    text = json.dumps(value)
+    refuse({**STATE, "position": f"{envelope._checksum(text)} {text}"}, "damaged")

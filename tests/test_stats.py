@@ -66,7 +66,6 @@ def test_it_prints_and_converts():
     assert "5 batches, 9 samples" in str(stats) and "multiprocessing's default" in str(stats)
     flat = json.loads(json.dumps(stats.to_dict()))
     assert flat["samples"] == 9 and flat["step_seconds"] == stats.stages["step"]
-    assert loader.stats().worker_memory == []
 
 
 def test_a_streams_samples_are_counted():

@@ -76,13 +76,13 @@ class DistributedSampler(RankSampler, torch.utils.data.DistributedSampler[int]):
     def rank(self, value: int) -> None:
         self._rank = value
 
-    @property
-    def num_samples(self) -> int:  # type: ignore[override]
-        return len(self)
-
-    @property
-    def total_size(self) -> int:  # type: ignore[override]
-        return self._records if self.exact else len(self) * self.num_replicas
+    def __getattr__(self, name: str) -> int:
+        """Not properties, as subclasses of torch's sampler assign these."""
+        if name == "num_samples":
+            return self._length(self.num_replicas, self.rank)
+        if name == "total_size":
+            return self._records if self.exact else self.num_samples * self.num_replicas
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __len__(self) -> int:
         self._check_rank()

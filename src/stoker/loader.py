@@ -209,7 +209,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
         )
         sampler = self.batch_sampler if batched else self.sampler
-        sampling = engine.Sampling(sampler, self.generator, batched=batched, is_stream=is_stream)
+        sampling = engine.Sampling(
+            sampler,
+            self.generator,
+            batched=batched,
+            stream=self.dataset if is_stream else None,
+            baseline=self._record.keeper.baseline,
+        )
         persistent = self.persistent_workers and self.num_workers > 0
         transforms = extra.batch_transform is not None
         return engine.Subject(

@@ -26,10 +26,17 @@ class RankSampler(Sampler[int]):
     num_replicas: int
     rank: int
     seed: int
-    epoch = 0
-    _position = 0
+    _epoch = _position = 0
     _begun = False
     _passes = 0
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        RankSampler.set_epoch(self, epoch)  # a subclass's may assign the attribute
 
     def __len__(self) -> int:
         return self._length(self.num_replicas, self.rank)
@@ -93,7 +100,7 @@ class RankSampler(Sampler[int]):
         return (self.epoch + 1, 0) if self._begun else (self.epoch, self._position)
 
     def _move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self._position, self._begun = epoch, position, False
+        self._epoch, self._position, self._begun = epoch, position, False
         self._passes += 1
 
     def _use_up(self, epoch: int) -> None:

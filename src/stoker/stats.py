@@ -45,7 +45,7 @@ class Stats:
     slowest: list[SlowSample] = field(default_factory=list)
     """The ten slowest samples, slowest first."""
     worker_memory: list[int] = field(default_factory=list)
-    """The bytes private to each worker that is running on this machine."""
+    """The bytes private to each worker: now, or at the end of the last long epoch."""
 
     def to_dict(self) -> dict[str, float | str]:
         """Flat numbers and strings, as experiment trackers take them."""
@@ -80,8 +80,8 @@ class Stats:
             "Loop": stages("startup", "wait", "batch_transform", "step"),
             "Loading": stages("load", "collate", "transfer", "cpu"),
             "Slowest": ", ".join(slowest),
-            "Workers": f"{self.workers}, threads {self.threads}, "
-            f"start method {self.start_method}. {self.start_reason}",
+            "Workers": f"{self.workers}, threads {self.threads}",
+            "Start": f"{self.start_method}. {self.start_reason}",
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
             "Faults": f"{self.restarts} restarts, {len(self.errors)} samples skipped or replaced",

@@ -217,3 +217,46 @@ def check_every_checkpoint(make_loader, *, epochs=3, every=1):
         loader.load_state_dict(state)
         rest = train(loader, epochs, first=epoch + after_last)
         assert rest == whole[done:], f"checkpoint {number}, after {done} batches"
+
+
+class SavesItsFirstDraws(Sampler):
+    """Its state is the generator as the pass began, and its place."""
+
+    def __init__(self):
+        self.own, self.place = torch.Generator().manual_seed(get_seed()), 0
+        self.first = self.own.get_state()
+
+    def __iter__(self):
+        self.first = self.own.get_state()
+        for index in torch.randperm(22, generator=self.own).tolist()[self.place :]:
+            self.place += 1
+            yield index
+        self.place, self.first = 0, self.own.get_state()
+
+    def state_dict(self):
+        return {"first": self.first, "place": self.place}
+
+    def load_state_dict(self, state):
+        self.own.set_state(state["first"])
+        self.place, self.first = state["place"], state["first"]
+
+
+class StreamOfItsFirstDraws(SavesItsFirstDraws, IterableDataset):
+    pass
+
+
+class ShufflesByAGlobal(StartsWhereTold):
+    """Its state is only its place."""
+
+    def share(self):
+        return np.random.permutation(super().share()).tolist()
+
+
+class ShufflesInPlace(Sampler):
+    def __init__(self):
+        self.indices, self.passes = list(range(22)), 0
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.indices)
+        return iter(self.indices)

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker import sample_rng
 from stoker.errors import add_note, name_samples, show
-from stoker.fetching import diagnosis
+from stoker.fetching import diagnosis, random_state
 from stoker.fetching.job import Dropped, Job, Order
 from stoker.fetching.lanes import EventLoops
 from stoker.fetching.parts import OpenBatch
@@ -50,6 +50,7 @@ class Setting:
     observe: Callable[[Any], object] = id  # shown the samples before collate_fn can change them
     event_loops: EventLoops = field(default_factory=EventLoops)
     first_threads: int = 1  # where "auto" starts
+    generators: Callable[[], dict[str, Any]] = random_state.global_generators  # with its own
 
     @property
     def in_worker(self) -> bool:

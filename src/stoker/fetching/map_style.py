@@ -44,6 +44,9 @@ class MapFetcher(Fetcher):
     def start_epoch(self) -> None:
         self._by_tensor = tensor_dataset.applies_to(self._job)
         self._by_batch = reads_whole_batches(self._job)
+        self._read = self._sample_reader()
+        # Asked of the type, since a wrapper may forward attributes but change the samples.
+        self._offer = inspect.getattr_static(type(self._job.dataset), "_stoker_read_into", None)
 
     @property
     def threads(self) -> int:
@@ -101,11 +104,9 @@ class MapFetcher(Fetcher):
         return functools.partial(operator.getitem, dataset)
 
     def _row_writer(self) -> Read | None:
-        """Asked of the type, since a wrapper may forward attributes but change the samples."""
-        offer = inspect.getattr_static(type(self._job.dataset), "_stoker_read_into", None)
-        if offer is None or not isinstance(self._rows, Rows):
+        if self._offer is None or not isinstance(self._rows, Rows):
             return None
-        read_into = offer(self._job.dataset)
+        read_into = self._offer(self._job.dataset)
         return None if read_into is None else self._rows.filled_by(read_into)
 
     def _load_together(self, order: Order) -> None:
@@ -129,7 +130,7 @@ class MapFetcher(Fetcher):
         load()
 
     def _load_each(self, order: Order) -> None:
-        seeder, read = self._setting.seeder, self._sample_reader()
+        seeder, read = self._setting.seeder, self._read
         while True:
             self.samples, self.dropped = [], []
             self._renew_rng(order)

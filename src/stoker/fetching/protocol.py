@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker.fetching import hugging_face
+from stoker.fetching import hugging_face, random_state
 from stoker.fetching.copies import Copies
 
 _FREE = 0.0005  # seconds that a snapshot may take and still follow every batch
@@ -63,11 +63,31 @@ def new_pass(source: Any) -> Iterator[Any]:
     return iterator
 
 
-def reopen(source: Any, saved: Snapshot) -> Iterator[Any]:
+def reopen(
+    source: Any, saved: Snapshot, generators: dict[str, Any]
+) -> tuple[Iterator[Any], set[str]]:
+    """Also returns the generators that the state has set, and that are now the source's to use.
+
+    A generator function runs only at the first next(), and may then shuffle by one of them.
+    """
+    before = random_state.marks(generators)
     load(source, saved.own)
+    its_own, before = random_state.moved(generators, before), random_state.marks(generators)
     iterator: Iterator[Any] = iter(source)
+    its_own, before = (
+        its_own - random_state.moved(generators, before),
+        random_state.marks(generators),
+    )
     load(iterator, saved.iterator)
-    return iterator
+    return iterator, its_own | random_state.moved(generators, before)
+
+
+def go_past(source: Any, saved: Snapshot, *, runs_out: bool) -> None:
+    """Load a state from an earlier pass, and read on to that pass's end if the run did."""
+    if runs_out:
+        deque(reopen(source, saved, {})[0], maxlen=0)
+    else:
+        load(source, saved.own)
 
 
 class Snapshots:

@@ -108,6 +108,21 @@ def clone(generator: Any) -> Any:
     return twin
 
 
+def set_states(generators: dict[str, Any], states: dict[str, Any]) -> None:
+    for name in generators.keys() & states.keys():
+        set_state(generators[name], states[name])
+
+
+def marks(generators: dict[str, Any]) -> dict[str, object]:
+    return {name: mark(generator) for name, generator in generators.items()}
+
+
+def moved(generators: dict[str, Any], since: dict[str, object]) -> set[str]:
+    return {
+        name for name in since.keys() & generators.keys() if mark(generators[name]) != since[name]
+    }
+
+
 def get_global_states() -> dict[str, Any]:
     return {name: get_state(generator) for name, generator in global_generators().items()}
 
@@ -144,15 +159,16 @@ class Recorder:
         self._states: dict[str, Any] = {}
         self._marks: dict[str, object] = {}
 
+    def generators(self) -> dict[str, Any]:
+        return {**global_generators(), **self._own}
+
     def restore(self, states: dict[str, Any]) -> None:
-        for name, generator in {**global_generators(), **self._own}.items():
-            if name in states:
-                set_state(generator, states[name])
+        set_states(self.generators(), states)
 
     def changes(self) -> dict[str, Any]:
         """The states of those that have moved since the last call."""
         changed: dict[str, Any] = {}
-        for name, generator in {**global_generators(), **self._own}.items():
+        for name, generator in self.generators().items():
             current = mark(generator)
             if current != self._marks.get(name):
                 self._marks[name], changed[name] = current, get_state(generator)
@@ -161,6 +177,6 @@ class Recorder:
 
     def rewind(self) -> None:
         """Put back what `changes` last saw."""
-        for name, generator in {**global_generators(), **self._own}.items():
+        for name, generator in self.generators().items():
             if mark(generator) != self._marks.get(name):
                 set_state(generator, self._states[name])

@@ -6,18 +6,18 @@ import contextlib
 import copy
 import inspect
 import itertools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stoker.errors import add_note
 from stoker.failure import Failure
-from stoker.fetching import protocol
+from stoker.fetching import protocol, random_state
 from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher, blame_sample
 from stoker.fetching.job import Dropped, EndOfStream, Order
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
 from stoker.scheduling import seeds
 from stoker.transport import packing
+
+_SPARES_AFTER_SKIPPING = 32
 
 
 class Anchor(NamedTuple):
@@ -27,6 +27,9 @@ class Anchor(NamedTuple):
     drawn: int | None  # None: in an earlier epoch
     ended: bool  # the stream had ended by then
     runs_out: bool = False  # that earlier epoch went on to the stream's end
+    # The states, before the pass, of generators that only its first sample has drawn from. Its
+    # __iter__ has shuffled by those, and will do so again.
+    shufflers: dict[str, Any] = {}  # noqa: RUF012
 
 
 class StreamPlace(NamedTuple):
@@ -50,30 +53,49 @@ class StreamFetcher(Fetcher):
         self._stream, self._ended = stream, False
         self.is_stateful = protocol.is_stateful(self._job.dataset) or protocol.is_stateful(stream)
         self._snapshots = protocol.Snapshots(packing.pack)
+        self._shufflers: dict[str, Any] = {}
+        self._after_first: dict[str, object] | None = None if self.is_stateful else {}
 
-    def resume(self, place: StreamPlace, set_draws: Callable[[dict[str, Any]], object]) -> None:
-        """In place of start_epoch."""
-        dataset, anchor = self._job.dataset, place.anchor
+    def _take_first(self, stream: Any) -> Any:
+        generators = self._setting.generators()
+        before = {name: random_state.get_state(found) for name, found in generators.items()}
+        marks = random_state.marks(generators)
+        sample = next(stream)
+        if not self.drawn:
+            self._shufflers = {name: before[name] for name in random_state.moved(generators, marks)}
+        self._after_first = random_state.marks({name: generators[name] for name in self._shufflers})
+        return sample
+
+    def resume(self, place: StreamPlace, draws: dict[str, Any]) -> None:
+        """In place of start_epoch. `draws` are the generators' states at the checkpoint."""
+        dataset, anchor, generators = self._job.dataset, place.anchor, self._setting.generators
         self.drawn, self._ended, self.may_be_spent = 0, True, True
         self._cells[PHASE], self._spares = Phase.OPENING_STREAM, []
         if anchor is not None and anchor.drawn is not None:
-            set_draws(place.draws)
-            self._open(protocol.reopen(dataset, packing.unpack(anchor.snapshot)))
+            random_state.set_states(generators(), {**place.draws, **anchor.shufflers})
+            stream, its_own = protocol.reopen(
+                dataset, packing.unpack(anchor.snapshot), generators()
+            )
+            self._open(stream)
             self.drawn, self._ended = anchor.drawn, anchor.ended
-            set_draws(place.draws)
+            if not anchor.ended:
+                self._shufflers = dict(anchor.shufflers)
+            kept = its_own | self._shufflers.keys()
+            rest = {name: state for name, state in place.draws.items() if name not in kept}
+            random_state.set_states(generators(), rest)
+            if self.drawn == place.drawn:
+                draws = {name: state for name, state in draws.items() if name not in kept}
         else:
-            if anchor is not None and anchor.runs_out:
-                self._open(protocol.reopen(dataset, packing.unpack(anchor.snapshot)))
-                self.may_be_spent = False
-                self._skip_to(math.inf)
-            elif anchor is not None:
-                protocol.load(dataset, packing.unpack(anchor.snapshot).own)
-            set_draws(place.draws)
+            if anchor is not None:
+                protocol.go_past(dataset, packing.unpack(anchor.snapshot), runs_out=anchor.runs_out)
+            random_state.set_states(generators(), place.draws)
             self.start_epoch()
         self._skip_to(place.drawn)
         self._batches = place.batches
+        if place.drawn:
+            random_state.set_states(generators(), draws)
 
-    def _skip_to(self, drawn: float) -> None:
+    def _skip_to(self, drawn: int) -> None:
         """Samples that raise were dealt with before the checkpoint."""
         self._cells[PHASE] = Phase.SAMPLE
         while self.drawn < drawn and not self._ended:
@@ -81,12 +103,13 @@ class StreamFetcher(Fetcher):
             if self._cells[STOP]:
                 raise Stopped
             try:
-                next(self._stream)
+                take = self._take_first if self._after_first is None else next
+                self._keep_spare(take(self._stream), _SPARES_AFTER_SKIPPING)
             except StopIteration:
                 self._meet_end()
                 continue
             except SAMPLE_ERRORS:
-                if inspect.isgenerator(self._stream) or drawn == math.inf:
+                if inspect.isgenerator(self._stream):
                     raise
             self.drawn += 1
 
@@ -104,7 +127,11 @@ class StreamFetcher(Fetcher):
         snapshot = self._snapshots.take(self._job.dataset, self._stream)
         if snapshot is None:
             return self._snapshots.problem or None
-        return Anchor(snapshot, self.drawn, self._ended)
+        if self._shufflers:
+            for name in random_state.moved(self._setting.generators(), self._after_first or {}):
+                self._shufflers.pop(name, None)
+        shufflers = dict(self._shufflers) if self.drawn > 1 else {}  # one sample cannot tell
+        return Anchor(snapshot, self.drawn, self._ended, shufflers=shufflers)
 
     def _fetch(self, order: Order) -> Any:
         size = len(order.keys)
@@ -136,14 +163,14 @@ class StreamFetcher(Fetcher):
         cells, samples, rows = self._cells, self.samples, self._make_rows(size)
         keys = self.keys = list[int]()
         cells[POSITION], cells[PHASE] = self.drawn, Phase.SAMPLE
-        keeps_spares = self._job.has_peers and self._job.on_error != "raise"
-        wanted, take = size, self.stopwatch.timed(next)
+        take, take_first = self.stopwatch.timed(next), self.stopwatch.timed(self._take_first)
+        wanted, has_peers = size, self._job.has_peers
         while len(samples) < wanted and not self._ended:
             key = cells[POSITION] = self.drawn
             if cells[STOP]:
                 raise Stopped
             try:
-                samples.append(take(self._stream))
+                samples.append((take_first if self._after_first is None else take)(self._stream))
             except StopIteration:
                 self._meet_end()
                 continue
@@ -152,15 +179,19 @@ class StreamFetcher(Fetcher):
                 self._handle(key, error)
                 wanted = max(1, size - self._skipped)
                 continue
-            if keeps_spares and len(self._spares) < size:
-                with contextlib.suppress(Exception):
-                    self._spares.append(copy.deepcopy(samples[-1]))
+            if has_peers:
+                self._keep_spare(samples[-1], size)
             keys.append(key)
             self.drawn += 1
             # A generator still refers to what it has just yielded, so rows move one step late.
             previous = len(samples) - 2
             if rows is not None and previous >= 0 and not rows.absorb(samples, previous, previous):
                 rows = None
+
+    def _keep_spare(self, sample: Any, most: int) -> None:
+        if self._job.has_peers and self._job.on_error != "raise" and len(self._spares) < most:
+            with contextlib.suppress(Exception):
+                self._spares.append(copy.deepcopy(sample))
 
     def _handle(self, key: int, error: BaseException) -> None:
         policy, error = self._job.on_error, blame_sample(error, self._job, key)

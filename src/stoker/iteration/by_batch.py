@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
+from collections.abc import Callable
 
 from stoker.fetching.job import Dropped
 from stoker.iteration import mistakes
 from stoker.iteration.parallel import Batch, ParallelFeed
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
-from stoker.resume.bookmark import Page, pages_of
+from stoker.resume.bookmark import Bookmark, Page, pages_of
 from stoker.resume.state import State
 from stoker.scheduling.window import Window
 from stoker.workers.arguments import Heritage
@@ -91,11 +93,11 @@ class BatchFeed(ParallelFeed):
                 self._drop(number)
             self._owed += 1
 
-    def _turn_page(self, batch: Batch) -> None:
-        if batch.arrival is not None:
-            worker = batch.arrival.seat.identity.id
-            _advance(self._mark.pages[worker], batch.arrival.result)
-            self._mark.turn = worker + 1
+    def _page_turner(self, batch: Batch) -> Callable[[], object] | None:
+        if batch.arrival is None:
+            return None
+        worker, result = batch.arrival.seat.identity.id, batch.arrival.result
+        return functools.partial(_turn_page, self._mark, worker, result)
 
     def _abandon_epoch(self) -> None:
         """Abandoned batches are still loaded, as in torch: later random draws depend on it."""
@@ -121,6 +123,11 @@ class BatchFeed(ParallelFeed):
         if drawn:
             self._comparison.check_stream_total(list(drawn.values()))
             mistakes.check_stream_length(self._settings.job, sum(drawn.values()), self._record)
+
+
+def _turn_page(mark: Bookmark, worker: int, result: Result) -> None:
+    _advance(mark.pages[worker], result)
+    mark.turn = worker + 1
 
 
 def _advance(page: Page, result: Result) -> None:

@@ -42,7 +42,7 @@ class Epochs:
     def start(self, length_told: int | None) -> None:
         settings, record, keeper = self.settings, self._record, self._record.keeper
         self._close_bar()
-        self._length_told, self.yielded = length_told, 0
+        self._length_told, self.yielded, self._began = length_told, 0, time.monotonic()
         # While set, the pass that is resumed may turn out to have nothing left.
         self._epochs_after: dict[tuple[int, str], int] | None = None
         if self._pid != os.getpid():
@@ -52,6 +52,9 @@ class Epochs:
         state = None if resumption is None else resumption.state
         if state is not None:
             record.epochs = state.epoch
+            # A script that seeds each epoch has just done what it would have done anyway.
+            if undisturbed and state.within is None and not keeper.was_reseeded:
+                settings.sampling.set_draws(state.draws)
         if resumption is None or resumption.state.within is None:
             self._begin(state)
         else:
@@ -91,22 +94,19 @@ class Epochs:
         delivered = min(state.within.pending, default=state.within.given)
         self._base_seed = state.base_seed
         self.feed = feeds.open_feed(settings, self._record, state.base_seed, state)
-        try:
-            self._prepare(Pulls(sampling, Trail(state.opening, state.within)), state.base_seed)
-            self._shuffle = mistakes.check_shuffle(settings.sampler, self._record)
-            if not (settings.job.is_stream or self._orders.catch_up()):
-                mistakes.warn_of_other_order(self._record)
-            if deal is not None and sampling.core._upcoming()[0] <= deal.epoch:
-                sampling.core._use_up(deal.epoch)
-            self._mark.batches, self._mark.turn = state.batches, state.turn
-            sampling.set_draws(draws)
-            self._start_feed()
-        finally:
-            if isinstance(self.feed, LocalFeed) and settings.job.is_stream:
-                sampling.set_draws(draws)  # the stream has drawn on its way to the checkpoint
+        self._prepare(Pulls(sampling, Trail(state.opening, state.within)), state.base_seed)
+        self._shuffle = mistakes.check_shuffle(settings.sampler, self._record)
+        if not (settings.job.is_stream or self._orders.catch_up()):
+            mistakes.warn_of_other_order(self._record)
+        if deal is not None and sampling.core._upcoming()[0] <= deal.epoch:
+            sampling.core._use_up(deal.epoch)
+        self._mark.batches, self._mark.turn = state.batches, state.turn
+        sampling.set_draws(draws)
+        self._start_feed()
         with contextlib.suppress(StopIteration):
             for _ in range(resumption.discard):
                 self.feed.next()
+                self._mark.settle()
         if deal is not None:
             # A rank may have nothing left of an epoch that others have yet to finish.
             self._epochs_after = None if any_left(sampling, deal, delivered) else {}
@@ -136,6 +136,8 @@ class Epochs:
         assert self.feed is not None
         if self._pid != os.getpid() and isinstance(self.feed, ParallelFeed):
             raise RuntimeError("This iterator's workers belong to the parent process. Call iter().")
+        mark = self._record.keeper.bookmark = self._mark
+        mark.settle()
         try:
             batch = self.feed.next()
         except WorkersUnusable as error:
@@ -147,12 +149,15 @@ class Epochs:
                 raise
             self._roll_over(self._epochs_after)
         else:
-            return self._hand_over(batch)
+            batch = self._hand_over(batch)
+            mark.settle()
+            return batch
         return self.next()
 
     def _end(self) -> None:
         self._record.last_shuffle, self._mark.finished = self._shuffle, True
         self._close_bar()
+        self._record.weigh_workers(self.feed.processes if self.feed else (), self._began)
         if not self.settings.persistent or isinstance(self.feed, LocalFeed):
             self.close()
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +51,10 @@ class LocalFeed:
                 scene = Scene(job, loads_here=True)
                 setting = replace(setting, seeder=provisions.make_seeder(scene))
                 self._keeper = provisions.DrawKeeper(scene)
+        if job.is_stream:
+            own = generators.own_generators(Scene(job, loads_here=True).nodes)
+            self._recorder = random_state.Recorder(own)
+            setting = replace(setting, generators=self._recorder.generators)
         if job.threads != 1:
             memory.tune_allocator()
         self._fetcher = kind(job, setting)
@@ -76,32 +82,36 @@ class LocalFeed:
             self._cells[PHASE] = Phase.IDLE
 
     def _open_stream(self, fetcher: StreamFetcher, state: State | None) -> None:
-        keeper, job = self._record.keeper, self._settings.job
-        nodes = Scene(job, loads_here=True).nodes
-        self._recorder = random_state.Recorder(generators.own_generators(nodes))
-        saved, last = pages_of(state, 0), keeper.bookmark
+        keeper, saved = self._record.keeper, pages_of(state, 0)
         if saved and state is not None and state.within is not None:
-            page = saved[0]
-        else:
-            earlier = saved or (last.pages if last is not None and not last.workers else [])
-            page = earlier[0].next_epoch() if earlier else Page()
-            page.draws = self._recorder.changes()
-            page.stream = page.stream._replace(draws=dict(page.draws))
-        self._mark.pages = [page]
-        if not saved or state is None:
-            fetcher.may_be_spent = keeper.has_loaded
-            fetcher.start_epoch()
+            self._mark.pages = saved
+            fetcher.resume(saved[0].stream, self._recorder.changes())
+            # Those that the stream has made anew on its way to the checkpoint.
+            nodes = Scene(self._settings.job, loads_here=True).nodes
+            known = set(map(id, self._recorder.generators().values()))
+            generators.put_back(
+                [
+                    n
+                    for n in nodes
+                    if id(n.value) not in known and random_state.is_generator(n.value)
+                ],
+                state.dataset_generators,
+            )
             return
-        fetcher.resume(page.stream, self._recorder.restore)
-        if state.within is not None:
-            generators.put_back(Scene(job, loads_here=True).nodes, state.dataset_generators)
+        last = keeper.bookmark
+        earlier = saved or (last.pages if last is not None and not last.workers else [])
+        page = earlier[0].next_epoch() if earlier else Page()
+        page.draws = self._recorder.changes()
+        page.stream = page.stream._replace(draws=dict(page.draws))
+        self._mark.pages, fetcher.may_be_spent = [page], keeper.has_loaded
+        fetcher.start_epoch()
 
-    def _turn_page(self, order: Order) -> None:
-        self._mark.delivered(order)
-        if isinstance(fetcher := self._fetcher, StreamFetcher):
-            anchor = fetcher.anchor()
-            draws = {} if anchor is None else self._recorder.changes()
-            self._mark.pages[0].advance(draws, fetcher.drawn, anchor)
+    def _page_turner(self) -> Callable[[], object] | None:
+        if not isinstance(fetcher := self._fetcher, StreamFetcher):
+            return None
+        anchor = fetcher.anchor()
+        draws = {} if anchor is None else self._recorder.changes()
+        return functools.partial(self._mark.pages[0].advance, draws, fetcher.drawn, anchor)
 
     def next(self) -> Any:
         fetcher, order = self._fetcher, self._orders.pull()
@@ -116,14 +126,14 @@ class LocalFeed:
         try:
             batch = fetcher.fetch(order)
             self._measure(order, began, cpu_began)
-            self._turn_page(order)
+            self._mark.due = order, self._page_turner()
         except EndOfStream:
             assert isinstance(fetcher, StreamFetcher)
             self._mark.pages[0].ran_out = True
             mistakes.check_stream_length(self._settings.job, fetcher.drawn, self._record)
             raise StopIteration from None
         except Exception as error:
-            self._turn_page(order)
+            self._mark.due = order, self._page_turner()
             if self._settings.job.has_peers:
                 add_note(error, f"Raised on rank {ranks.current().own}.")
             raise

@@ -15,8 +15,8 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from stoker import distributed_sampler
 from stoker.fetching.job import Job, Order
+from stoker.rank_sampler import RankSampler
 from stoker.resume.pulls import Pulls
 
 _RECENT_KEYS = 256
@@ -121,8 +121,10 @@ def _keys_of(sampler: Any, *, batched: bool) -> Sequence[Any] | None:
         sampler = sampler.sampler
     if type(sampler) in (RandomSampler, SequentialSampler):
         return range(len(sampler.data_source))
-    if type(sampler) in (DistributedSampler, distributed_sampler.DistributedSampler):
-        return range(len(sampler.dataset))
+    if isinstance(sampler, RankSampler) and type(sampler).__module__.startswith("stoker."):
+        return range(sampler._shape()["records"])
+    if type(sampler) is DistributedSampler:
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
     if type(sampler) is SubsetRandomSampler and isinstance(sampler.indices, range):
         return sampler.indices
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -144,8 +144,8 @@ class ParallelFeed:
         self._record.restarts += 1
         self._record.started(len(self._pool.seats), self._ladder.method, self._why_so_started())
 
-    def _turn_page(self, batch: Batch) -> None:
-        """Called as a batch is delivered."""
+    def _page_turner(self, batch: Batch) -> Callable[[], object] | None:
+        return None
 
     def start_epoch(self, orders: Orders, mark: Bookmark) -> None:
         self._orders = orders
@@ -196,8 +196,7 @@ class ParallelFeed:
         self._budget.release(number)
         batch, self._delivered = self._batches.pop(number), True
         try:
-            self._mark.delivered(batch.order)
-            self._turn_page(batch)
+            self._mark.due = batch.order, self._page_turner(batch)
             self._stage([batch, *itertools.islice(self._batches.values(), _STAGED_AHEAD)])
             self._owed += len(window) + self._owed < self._size
             self._refill(loop_is_waiting=False)

@@ -43,7 +43,7 @@ class ProgressBar:
         meter, (samples, waited, stepped) = self._meter, self._start
         samples, waited = meter.samples - samples, meter.waited - waited
         seconds = waited + meter.step - stepped
-        if seconds > 0 and seconds - self._shown >= at_most_every:
+        if meter.step > stepped and seconds - self._shown >= at_most_every:
             self._shown = seconds
             figures = f"{samples / seconds:,.0f} samples/s, waiting {waited / seconds:.0%}"
             self._bar.set_postfix_str(figures, refresh=False)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from stoker import ranks
@@ -18,6 +20,7 @@ from stoker.transport.slab_pool import SlabPool
 from stoker.workers.ladder import Lessons
 
 _MOST_ERRORS_LISTED = 10_000
+_SECONDS_TO_EARN_A_WEIGHING = 1.0
 _MOST_REPAIRS_NOTED = 100
 
 
@@ -37,6 +40,7 @@ class Record:
         self.last_shuffle: tuple[int, int] | None = None
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle_slabs: list[SlabPool] = []
+        self._last_sizes: list[int] = []
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,12 +69,20 @@ class Record:
             log.info("Loading with %d workers, start method %s. %s", workers, method, reason)
         self.workers, self.start_method, self.start_reason = workers, method, reason
 
+    def weigh_workers(self, processes: Sequence[Any], epoch_began: float) -> None:
+        """Before they stop, if the epoch was long enough to pay for it."""
+        if time.monotonic() - epoch_began > len(processes) * _SECONDS_TO_EARN_A_WEIGHING:
+            self._last_sizes = self._sizes_of(processes) or self._last_sizes
+
+    def _sizes_of(self, processes: Sequence[Any]) -> list[int]:
+        remote = self.start_method == "ray"
+        sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
+        return [size for size in sizes if size is not None]
+
     def stats(self) -> Stats:
         meter = self.meter
         seconds = meter.waited + meter.step
         processes = [process for iterator in list(self.iterators) for process in iterator._workers]
-        remote = self.start_method == "ray"
-        sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
         return Stats(
             batches=meter.batches,
             restarts=self.restarts,
@@ -85,7 +97,7 @@ class Record:
             wait_fraction=meter.waited / seconds if seconds else 0.0,
             stages=meter.stages(),
             slowest=list(meter.slowest),
-            worker_memory=[size for size in sizes if size is not None],
+            worker_memory=self._sizes_of(processes) or self._last_sizes,
         )
 
     def has_warned(self, topic: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -63,6 +64,7 @@ class Pin(Stage):
 
     def bind_thread(self) -> None:
         self._set_device(self._device)
+        torch.set_num_threads(1)  # or each copy starts a team of threads beside the workers
 
     def prepare(self, batch: Any, memory: Mapping | None) -> Any:
         return torch_private.pin(batch)
@@ -81,23 +83,42 @@ class Copy(Stage):
         return tensor.to(self._device)
 
 
+@functools.cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """One for all epochs, as torch keeps the memory that a stream has freed for that stream."""
+    return torch.cuda.Stream(torch.device("cuda", index))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _is_transparent(holder: Any) -> bool:
+    tensors = nesting.tensors_in(holder)
+    return bool(tensors) and all(map(_is_dense, tensors))
+
+
 class CudaCopy(Copy):
     """Straight from the shared buffer, which is registered with CUDA once, on a side stream."""
 
     def __init__(self, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
-        self._stream = torch.cuda.Stream(self._device)
+        self._stream = _side_stream(index)
         self._registers = True
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self._device)
+        torch.set_num_threads(1)
 
     def prepare(self, batch: Any, memory: Mapping | None) -> Any:
-        if memory is not None and self._registers:
+        """Moves only what record_stream can guard. The rest is left to the loop's stream."""
+        if memory is not None and (self._registers or memory.is_pinned):
             self._register(memory)
         with self._on_side_stream():
-            return super().prepare(batch, memory)
+            return nesting.map_tensors(
+                batch, self._move, lambda one: one.to(self._device) if _is_transparent(one) else one
+            )
 
     @contextlib.contextmanager
     def _on_side_stream(self) -> Iterator[None]:
@@ -108,6 +129,8 @@ class CudaCopy(Copy):
             self._stream.synchronize()  # torch guards only its own pinned blocks against reuse
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_dense(tensor):
+            return tensor
         if nesting.can_pin(tensor) and not tensor.is_pinned():
             tensor = tensor.pin_memory()
         return tensor.to(self._device, non_blocking=True)
@@ -118,7 +141,13 @@ class CudaCopy(Copy):
         def register(address: int, size: int) -> bool:
             return int(runtime.cudaHostRegister(address, size, 0)) == 0
 
-        if not memory.pin(register, runtime.cudaHostUnregister):
+        device = self._device
+
+        def unregister(address: int) -> None:
+            with torch.cuda.device(device):  # a finaliser's thread may be set to another
+                runtime.cudaHostUnregister(address)
+
+        if not memory.pin(register, unregister):
             self._registers = False  # batches go through torch's pinned allocator instead
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=self._device)  # takes up the error that CUDA has kept
@@ -127,9 +156,13 @@ class CudaCopy(Copy):
         """The memory belongs to the side stream, which must not reuse it while a step reads it."""
         stream = torch.cuda.current_stream(self._device)
         for tensor in nesting.tensors_in(prepared):
-            if tensor.is_cuda and tensor.layout is torch.strided:
+            if tensor.is_cuda and _is_dense(tensor):
                 tensor.record_stream(stream)
-        return prepared
+        return nesting.map_tensors(
+            prepared,
+            lambda tensor: tensor if _is_dense(tensor) else tensor.to(self._device),
+            lambda holder: holder if _is_transparent(holder) else holder.to(self._device),
+        )
 
 
 def stage_for(device: torch.device | None, *, pin: bool) -> Stage | None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from stoker.audit import graph
 from stoker.audit.rules import cursors
 from stoker.audit.scene import Scene
+from stoker.fetching import protocol
 from stoker.fetching.job import Job
 from stoker.resume import pulls
 from stoker.resume.sampling import Sampling
@@ -54,6 +55,15 @@ def adapt(
     if then.length != now.length and not (now.is_stream and other_rank):
         _refuse("a dataset of length", then.length, f"one of length {now.length}", same_data)
     resumption = Resumption(state, origins)
+    if then.subset != now.subset and not other_rank:
+        resumption.warnings.append(
+            "This state was saved with another Subset of the same length, so samples may be lost "
+            "or repeated, or come from the other side of a split. Give random_split a seeded "
+            "generator=."
+        )
+    batching = [(one.ranks, one.batch_size, one.drop_last) for one in (then, now)]
+    if state.had_the_last and batching[0] != batching[1]:
+        _end_epoch(state)
     if state.within is not None:
         _check_order(state, state.within, now, sampling)
     if other_rank:
@@ -62,7 +72,8 @@ def adapt(
         _deal_anew(resumption, state.within.deal, now, sampling)
     other_workers = then.by_sample != now.by_sample or then.workers != now.workers
     if other_workers and not (then.by_sample and now.by_sample):
-        if state.within is not None and any(loading.draws for loading in state.loadings):
+        drew = any(loading.draws for loading in state.loadings) or not state.loadings
+        if state.within is not None and drew and not other_rank:
             resumption.warnings.append(
                 f"This state was saved with num_workers={then.workers}. Each remaining sample "
                 "still comes once, but with other random draws. Under schedule='sample' the "
@@ -70,6 +81,15 @@ def adapt(
             )
         reseed(state, now.rank)
     return resumption
+
+
+def _end_epoch(state: State) -> None:
+    """That pass cannot be run to its end under other settings, and has nothing more to give."""
+    deal = state.within and state.within.deal
+    epochs = {(0, "epoch"): deal.epoch + 1, (0, "seed"): deal.seed} if deal else {}
+    state.opening = replace(state.opening, epochs=epochs, states={}, orders={})
+    state.epoch, state.batches, state.within, state.had_the_last = state.epoch + 1, 0, None, False
+    state.base_seed, state.loadings, state.turn = None, [], 0
 
 
 def _check_order(state: State, within: Pass, now: Shape, sampling: Sampling) -> None:
@@ -90,9 +110,12 @@ def _check_order(state: State, within: Pass, now: Shape, sampling: Sampling) -> 
         if getattr(then, name) != getattr(now, name):
             shown = "num_workers" if name == "workers" else name
             _refuse(shown, getattr(then, name), getattr(now, name), fix)
-    if then.ranks != now.ranks and (now.is_stream or sampling.split() is not None):
+    may_split = now.is_stream or not sampling.is_known or sampling.split() is not None
+    if then.ranks != now.ranks and may_split:
         elastic = "" if now.is_stream else " With stoker.DistributedSampler the number may change."
         _refuse("a number of ranks of", then.ranks, now.ranks, fix + elastic)
+    if then.rank == now.rank and then.sampler_length != now.sampler_length:
+        _refuse("a number of batches of", then.sampler_length, now.sampler_length, fix)
 
 
 def _to_other_rank(resumption: Resumption, now: Shape) -> None:
@@ -108,8 +131,14 @@ def _to_other_rank(resumption: Resumption, now: Shape) -> None:
         return {name: value for name, value in (draws or {}).items() if name in state.origins}
 
     state.draws, state.dataset_generators = common(state.draws), {}
-    state.opening = replace(state.opening, states={}, draws=common(state.opening.draws))
+    state.opening = replace(state.opening, draws=common(state.opening.draws))
     within = state.within
+    if state.opening.states or (within is not None and within.anchor is not None):
+        resumption.warnings.append(
+            f"This state is rank {state.shape.rank}'s, and holds its sampler's state_dict. That is "
+            "right for this rank only if every rank's sampler has the same state at the start of "
+            "an epoch. Otherwise give each rank the state that it saved."
+        )
     if within is None:
         reseed(state, now.rank)
     elif now.is_stream:
@@ -171,11 +200,17 @@ def caveats(resumption: Resumption, job: Job) -> list[str]:
     if job.is_stream:
         unsaved = sum(one.drawn for one in state.loadings if one.snapshot_drawn is None)
         message = (
-            f"The iterable dataset has no state_dict, so it is fast-forwarded: its first {unsaved} "
+            f"The iterable dataset has no state_dict that holds its place, so it is "
+            f"fast-forwarded: its first {unsaved} "
             "samples are read again and thrown away, which is right only if it gives them in the "
             f"same order. {_ADD_THE_PROTOCOL}"
         )
         return [message] if unsaved else []
+    if protocol.is_stateful(job.dataset):
+        return [
+            "A map-style dataset's own state_dict is not in the checkpoint: only its generators "
+            "are. Save and load the rest yourself."
+        ]
     with graph.best_effort():
         if cursors.steps_through_something(Scene(job)):
             return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,6 +59,7 @@ class Page:
             snapshot_drawn=anchor.drawn,
             snapshot_ended=anchor.ended,
             snapshot_runs_out=anchor.runs_out,
+            snapshot_shufflers=anchor.shufflers,
         )
 
     @classmethod
@@ -68,6 +70,7 @@ class Page:
             saved.snapshot_drawn,
             saved.snapshot_ended,
             saved.snapshot_runs_out,
+            saved.snapshot_shufflers,
         )
         place = StreamPlace(saved.drawn, anchor or None, dict(saved.snapshot_draws), saved.batches)
         return cls(dict(saved.draws), late, place)
@@ -98,9 +101,14 @@ class Bookmark:
     workers: int = 0  # 0: the training process loads
     pages: list[Page] = field(default_factory=list)  # none under schedule="sample"
     turn: int = 0
-    dataset_generators: Any = None  # found once in an epoch
+    due: tuple[Order, Callable[[], object] | None] | None = None
+    """The batch on its way to the loop, and what turns its worker's page."""
 
-    def delivered(self, order: Order) -> None:
-        """Also for a batch that raises, as that has had its turn."""
-        self.batches += 1
-        self.trail.delivered(order)
+    def settle(self) -> None:
+        """The loop has that batch, or has caught its error and gone on."""
+        if self.due is not None:
+            (order, turn_page), self.due = self.due, None
+            self.batches += 1
+            self.trail.delivered(order)
+            if turn_page is not None:
+                turn_page()

@@ -1,4 +1,4 @@
-"""A State as the dict that users store: a version, JSON text, and a checksum."""
+"""A State as the dict that users store: a version, and JSON text with a checksum."""
 
 from __future__ import annotations
 
@@ -14,12 +14,11 @@ from stoker.resume import plain
 from stoker.resume.state import Deal, Loading, Opening, Pass, Shape, State
 
 VERSION = 1
-_SEALED = ("version", "epoch", "batches", "position")
+_ENTRIES = ("version", "epoch", "batches", "position", "objects")
 _AFTERWARDS = "The loader is unchanged."
 
 
-def seal(state: State, epoch: int, batches: int) -> dict[str, Any]:
-    """`epoch` and `batches` are for the user to read."""
+def seal(state: State) -> dict[str, Any]:
     within: Any = state.within
     if within is not None:
         within = {**vars(within), "deal": within.deal and vars(within.deal)}
@@ -31,20 +30,26 @@ def seal(state: State, epoch: int, batches: int) -> dict[str, Any]:
         "loadings": list(map(vars, state.loadings)),
     }
     encoder = plain.Encoder()
-    position = json.dumps(encoder.encode(fields), separators=(",", ":"))
-    sealed = {"version": VERSION, "epoch": epoch, "batches": batches, "position": position}
-    return {**sealed, "checksum": _checksum(sealed), "objects": copy.deepcopy(encoder.objects)}
+    text = json.dumps(encoder.encode(fields), separators=(",", ":"))
+    # With its checksum in one entry, as torch.distributed.checkpoint takes each from another rank.
+    position = f"{_checksum(text)} {text}"
+    return {**_shown(state), "position": position, "objects": copy.deepcopy(encoder.objects)}
 
 
-def _checksum(sealed: Mapping[str, Any]) -> str:
-    text = "\n".join(f"{type(sealed[name]).__name__} {sealed[name]}" for name in _SEALED)
+def _shown(state: State) -> dict[str, int]:
+    """What users may read."""
+    epoch, batches = (state.epoch + 1, 0) if state.had_the_last else (state.epoch, state.batches)
+    return {"version": VERSION, "epoch": epoch, "batches": batches}
+
+
+def _checksum(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
 def unseal(stored: Any) -> State:
     """Keys that it does not know are ignored: frameworks add their own."""
     if not isinstance(stored, Mapping):
-        raise TypeError(
+        raise ValueError(
             f"load_state_dict() takes the dict that state_dict() gave, but got {show(stored)}."
         )
     version = stored.get("version")
@@ -53,24 +58,26 @@ def unseal(stored: Any) -> State:
             f"This state has format version {version}, from a newer stoker: this one reads up to "
             f"version {VERSION}. Upgrade stoker. {_AFTERWARDS}"
         )
-    if missing := [name for name in (*_SEALED, "checksum", "objects") if name not in stored]:
+    if missing := [name for name in _ENTRIES if name not in stored]:
         raise ValueError(
             "This state is damaged, or not from a stoker.DataLoader's state_dict(): it lacks "
             f"{', '.join(map(repr, missing))}. {_AFTERWARDS}"
         )
-    checksum, objects = stored["checksum"], stored["objects"]
-    if type(checksum) is not str or checksum != _checksum(stored) or type(objects) is not list:
-        raise ValueError(
-            "This state is damaged: its checksum does not match. Use an earlier checkpoint. "
-            + _AFTERWARDS
-        )
+    position, objects = stored["position"], stored["objects"]
+    checksum, _, text = position.partition(" ") if type(position) is str else ("", "", "")
     try:
-        return _parse(plain.decode(json.loads(stored["position"]), copy.deepcopy(objects)))
+        if checksum != _checksum(text) or type(objects) is not list:
+            raise ValueError("its checksum does not match")
+        state = _parse(plain.decode(json.loads(text), copy.deepcopy(objects)))
+        for name, value in _shown(state).items():
+            if type(stored[name]) is not int or stored[name] != value:
+                raise ValueError(f"its {name!r} has been changed")
     except Exception as error:
         raise ValueError(
-            f"This state is damaged or cannot be read here ({type(error).__name__}: {error}). "
+            f"This state is damaged, or cannot be read here: {error}. Use an earlier checkpoint. "
             + _AFTERWARDS
         ) from error
+    return state
 
 
 def _parse(fields: dict[str, Any]) -> State:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import time
 from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset
 
 from stoker import ranks
 from stoker.audit import generators
 from stoker.audit.scene import Scene
 from stoker.errors import warn
+from stoker.fetching import protocol
 from stoker.fetching.job import Job, length_of
-from stoker.resume import adaptation, envelope
+from stoker.resume import adaptation, envelope, pulls
 from stoker.resume.adaptation import Resumption
 from stoker.resume.bookmark import Bookmark
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Shape, State
+
+_QUICK_WALK = 0.002  # seconds
+_MOST_OF_THE_TIME = 0.02
 
 
 class Subject(NamedTuple):
@@ -33,7 +40,9 @@ class Subject(NamedTuple):
         return Shape(
             job.is_stream,
             length_of(job.dataset),
+            _subset_digest(job.dataset),
             sampling.name,
+            None if job.is_stream else length_of(sampling.sampler),
             sampling.batch_size,
             sampling.drop_last,
             job.by_sample,
@@ -47,12 +56,19 @@ class Keeper:
     """By every loader of this process, since any of them draws from the global generators."""
 
     def __init__(self) -> None:
-        self.bookmark: Bookmark | None = None  # of the latest iterator
+        self.bookmark: Bookmark | None = None  # of the iterator that was used last
         self.resumption: Resumption | None = None  # until the next iter()
         self._stored: dict[str, Any] = {}
         self._origins: dict[str, int] | None = None
         self._epochs_at_load = 0
+        self._seed_at_load = 0
+        self._generators: tuple[float, generators.OwnGenerators] | None = None
         self.has_loaded = False
+        self.baseline: dict[Any, Any] = {}
+
+    @property
+    def was_reseeded(self) -> bool:
+        return torch.initial_seed() != self._seed_at_load
 
     def origins(self, sampling: Sampling) -> dict[str, int]:
         if self._origins is None:
@@ -86,7 +102,7 @@ class Keeper:
             turn=0,
         )
         if mark is None:
-            return envelope.seal(state, 0, 0)
+            return envelope.seal(state)
         if problem := next((page.problem for page in mark.pages if page.problem), ""):
             warn(
                 f"The dataset's state_dict() failed, or gave what cannot leave a worker "
@@ -97,25 +113,26 @@ class Keeper:
             if subject.persistent or not workers:
                 state.base_seed = mark.base_seed if workers and not job.by_sample else None
                 state.loadings = [page.next_epoch().save() for page in mark.pages]
-            return envelope.seal(state, state.epoch, 0)
+            return envelope.seal(state)
         state.epoch, state.batches, state.base_seed = mark.epoch, mark.batches, mark.base_seed
-        state.within = mark.trail.save(with_keys=not sampling.is_known)
+        state.within = mark.trail.save(
+            with_keys=not sampling.is_known,
+            with_anchor=job.on_error == "raise",  # stand-ins come from the keys before it too
+        )
         state.loadings, state.turn = [page.save() for page in mark.pages], mark.turn
-        had_the_last = False
-        with contextlib.suppress(TypeError, NotImplementedError):
-            had_the_last = 0 < mark.batches == len(sampling.sampler)
-        shown = (mark.epoch + 1, 0) if had_the_last else (mark.epoch, mark.batches)
-        return envelope.seal(state, *shown)
+        state.had_the_last = mark.batches > 0 and _has_nothing_left(state, sampling)
+        return envelope.seal(state)
 
     def _dataset_generators(self, job: Job, workers: int) -> dict[str, Any]:
         """With workers, these are the ones that each new worker gets a copy of."""
-        mark = self.bookmark
-        found = None if mark is None else mark.dataset_generators
-        if found is None:
+        if self._generators is None or time.monotonic() >= self._generators[0]:
+            # Samples may make more at any time, but a large dataset is not walked for every batch.
+            began = time.thread_time()
             found = generators.OwnGenerators(Scene(job, loads_here=not workers).nodes)
-            if mark is not None and mark.batches:  # the first samples may make more
-                mark.dataset_generators = found
-        return dict(found.now())
+            cost, under_way = time.thread_time() - began, self.bookmark and self.bookmark.batches
+            rest = cost / _MOST_OF_THE_TIME if cost > _QUICK_WALK and under_way else 0.0
+            self._generators = time.monotonic() + rest, found
+        return dict(self._generators[1].now())
 
     def prepare(self, subject: Subject, stored: Any) -> Resumption:
         """Raises if the state does not fit. Changes nothing."""
@@ -134,6 +151,13 @@ class Keeper:
         state, sampling = resumption.state, subject.sampling
         if state.within is None:
             sampling.load_states(state.opening.states)
+            sampling.set_orders(state.opening.orders)
+            for saved in state.loadings if not state.workers else ():
+                if saved.snapshot is not None:  # now, as the script may go on to set its epoch
+                    snapshot = protocol.Snapshot(*copy.deepcopy(saved.snapshot))
+                    protocol.go_past(
+                        subject.job.dataset, snapshot, runs_out=saved.snapshot_runs_out
+                    )
         sampling.set_epochs(state.opening.epochs)
         if state.within is not None and state.within.deal is not None:
             sampling.core._use_up(state.within.deal.epoch)
@@ -143,7 +167,27 @@ class Keeper:
         self.bookmark, self.resumption, self._stored = None, resumption, copy.deepcopy(dict(stored))
         self._origins = {**(self._origins or resumption.origins), **state.origins}
         self._epochs_at_load, self.has_loaded = Keeper.epochs_begun, True
+        self._seed_at_load, self._generators = torch.initial_seed(), None
 
 
 def _is_over(mark: Bookmark) -> bool:
     return mark.finished or mark.trail.is_spent
+
+
+def _has_nothing_left(state: State, sampling: Sampling) -> bool:
+    within, shape = state.within, state.shape
+    if within is not None and within.deal is not None:
+        return not pulls.any_left(sampling, within.deal, min(within.pending, default=within.given))
+    if not shape.is_stream:
+        return state.batches == shape.sampler_length
+    drawn = sum(loading.drawn for loading in state.loadings)
+    dropped = (shape.batch_size or 1) - 1 if shape.drop_last else 0
+    return shape.length is not None and 0 <= shape.length - drawn <= dropped
+
+
+def _subset_digest(dataset: Any) -> int | None:
+    if not isinstance(dataset, Subset):
+        return None
+    return pulls.digest(
+        [int(index) for index in dataset.indices[:64] if hasattr(index, "__index__")]
+    )

@@ -98,6 +98,13 @@ class Encoder:
         return "object", len(self.objects) - 1
 
 
+def storable(value: Any) -> Any:
+    """The value, or None if it holds an object that has no tag."""
+    encoder = Encoder()
+    encoder.encode(value)
+    return None if encoder.objects else value
+
+
 def _generator_kind(generator: Any) -> tuple[str, str] | None:
     if isinstance(generator, torch.Generator):
         return "torch", str(generator.device)

@@ -36,27 +36,26 @@ class Trail:
 
     def delivered(self, order: Order) -> None:
         self.pending.pop(order.number, None)
-        while len(self.anchors) > 1 and self.anchors[1][0] <= self._oldest:
+        while len(self.anchors) > 1 and self.anchors[1][0] < self._oldest:
             self.anchors.popleft()
 
     @property
     def _oldest(self) -> int:
         return next(iter(self.pending), self.so_far.given)
 
-    def save(self, *, with_keys: bool) -> Pass:
-        """Keys are needed if the sampler may draw from a generator that the loop draws from too."""
-        anchors = [(given, *taken) for given, taken in self.anchors if given <= self._oldest]
+    def save(self, *, with_keys: bool, with_anchor: bool) -> Pass:
+        """Keys are needed if the sampler may draw from a generator that the loop draws from too.
+
+        The anchor is a batch behind, so that resuming always runs the start of __iter__.
+        """
+        anchors = [(given, *taken) for given, taken in self.anchors if given < self._oldest]
         pending = {
-            number: (order.place, _storable(order.keys) if with_keys else None)
+            number: (order.place, plain.storable(order.keys) if with_keys else None)
             for number, order in self.pending.items()
         }
-        return replace(self.so_far, pending=pending, anchor=anchors[-1] if anchors else None)
-
-
-def _storable(keys: Any) -> Any:
-    encoder = plain.Encoder()
-    encoder.encode(keys)
-    return None if encoder.objects else keys
+        return replace(
+            self.so_far, pending=pending, anchor=anchors[-1] if anchors and with_anchor else None
+        )
 
 
 def digest(pulled: Any) -> int | None:
@@ -104,16 +103,13 @@ class Pulls:
 
         def open_core() -> Iterator[Any]:
             core = sampling.core
-            opened[:] = [iter(core) if saved is None else protocol.reopen(core, saved)]
+            opened[:] = [iter(core) if saved is None else protocol.reopen(core, saved, {})[0]]
             return opened[0]
 
         if not sampling.batches_core:
             return open_core()
         batching = sampling.sampler.batch_size, sampling.sampler.drop_last
-        # Reopening may draw, which must not disturb the generators once they are restored.
-        reopened = None if saved is None else open_core()
-        core = _Lazily(open_core if reopened is None else lambda: reopened)
-        return iter(BatchSampler(core, *batching))
+        return iter(BatchSampler(_Lazily(open_core), *batching))
 
     def _reopen(self, trail: Trail) -> Iterator[Any]:
         sampling, saved = self._sampling, trail.so_far
@@ -121,17 +117,18 @@ class Pulls:
             self.count = min(saved.pending, default=saved.given)
             return dealt(sampling, saved.deal, self.count)
         sampling.set_epochs(trail.opening.epochs)
+        sampling.set_orders(trail.opening.orders)
         sampling.set_draws(trail.opening.draws)
         if saved.anchor is None:
             sampling.load_states(trail.opening.states)
             self._may_be_spent = bool(trail.opening.states)
             iterator = self._open()
-        else:
-            self.count, snapshot = saved.anchor[0], protocol.Snapshot(*saved.anchor[1:])
-            trail.anchors.append((self.count, snapshot))
-            iterator = self._open(copy.deepcopy(snapshot))
-        sampling.set_draws(saved.first_draws or {})
-        return iterator
+            sampling.set_draws(saved.first_draws or {})
+            return iterator
+        self.count, snapshot = saved.anchor[0], protocol.Snapshot(*saved.anchor[1:])
+        trail.anchors.append((self.count, snapshot))
+        sampling.set_draws(saved.first_draws or {})  # first, as its own state has the last word
+        return self._open(copy.deepcopy(snapshot))
 
     def _note_deal(self) -> None:
         if self._sampling.can_deal:

@@ -7,23 +7,27 @@ import copy
 import pickle
 import re
 import zlib
+from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from stoker import ranks
 from stoker.fetching import protocol, random_state
 from stoker.rank_sampler import RankSampler
+from stoker.resume import plain
 from stoker.resume.state import Draws, Opening
 
 _WRAPPED = ("batch_sampler", "_batch_sampler", "sampler", "_sampler")
-_RANK_NAMES = (("rank", "num_replicas"), ("process_index", "num_processes"))
+_RANK_NAMES = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
 _EPOCH = re.compile(r"_?(cur(rent)?_)?epoch(_(count|counter|id|idx|index|num))?")
 _DEEPEST = 8
+_HEAD = 64
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _TORCHS = (*_SHUFFLING, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
-TORCH = "<torch>"
+_TORCH = "<torch>"
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -38,6 +42,7 @@ def _chain(sampler: Any) -> list[Any]:
         own = _attributes(chain[0])
         inner = [own.get(name) for name in _WRAPPED]
         inner.append(_attributes(own.get("dataset")).get("_sampler"))  # Lightning's wrapper
+        inner += [value for value in own.values() if isinstance(value, data.Sampler)]
         found = next((one for one in inner if hasattr(type(one), "__iter__")), None)
         if found is None:
             break
@@ -46,13 +51,20 @@ def _chain(sampler: Any) -> list[Any]:
 
 
 class Sampling:
-    def __init__(self, sampler: Any, generator: Any, *, batched: bool, is_stream: bool) -> None:
-        """`sampler` is the batch sampler, if there is batching."""
+    def __init__(
+        self, sampler: Any, generator: Any, *, batched: bool, stream: Any, baseline: dict[Any, Any]
+    ) -> None:
+        """`sampler` is the batch sampler, if there is batching.
+
+        `baseline` is the loader's, and keeps the sampler's attributes as they were first seen.
+        """
+        is_stream, self._baseline = stream is not None, baseline
         self.sampler, self._generator = sampler, generator
         self.batched, self.is_stream = batched, is_stream
         self.batches_core = batched and type(sampler) is data.BatchSampler
         self.core = sampler.sampler if self.batches_core else sampler
         self.chain = [] if is_stream else _chain(sampler)
+        self._counting = [stream] if is_stream else self.chain
         by_key = self.batches_core or not batched
         own_order = isinstance(self.core, RankSampler) and (
             type(self.core).__iter__.__module__.startswith("stoker.")
@@ -90,7 +102,7 @@ class Sampling:
         found = random_state.global_generators()
         if self.is_known and not all_globals:
             shuffles = type(self.core) in _SHUFFLING and self.core.generator is None
-            found = {TORCH: found[TORCH]} if shuffles or self._generator is None else {}
+            found = {_TORCH: found[_TORCH]} if shuffles or self._generator is None else {}
         if self._generator is not None:
             found["generator"] = self._generator
         for depth, member in enumerate(self.chain):
@@ -118,18 +130,47 @@ class Sampling:
 
     def epochs(self) -> dict[tuple[int, str], int]:
         found = {}
-        for depth, member in enumerate(self.chain):
+        for depth, member in enumerate(self._counting):
             if isinstance(member, RankSampler):
                 found[depth, "epoch"], found[depth, "seed"] = member._upcoming()[0], member.seed
                 continue
             for name, value in _attributes(member).items():
-                if type(value) is int and _EPOCH.fullmatch(name):
+                if type(value) is int and (
+                    _EPOCH.fullmatch(name) or self._moves(depth, name, value)
+                ):
                     found[depth, name] = value
         return found
 
+    def _moves(self, depth: int, name: str, now: object) -> bool:
+        """Whether a sampler with no state_dict changes this from pass to pass."""
+        if self.is_known or protocol.is_stateful(self.chain[depth]):
+            return False
+        if self._baseline.setdefault((depth, name), now) != now:
+            self._baseline[depth, name] = None
+        return self._baseline[depth, name] is None
+
+    def _orders(self) -> dict[tuple[int, str], Any]:
+        return {
+            (depth, name): copy.deepcopy(value)
+            for depth, member in enumerate(() if self.is_known else self.chain)
+            for name, value in _attributes(member).items()
+            if type(value) in (list, np.ndarray)
+            and self._moves(depth, name, _head(value))
+            and plain.storable(value) is not None
+        }
+
+    def set_orders(self, orders: dict[tuple[int, str], Any]) -> None:
+        """Not where the list holds other indices here, as another rank's would."""
+        self._orders()
+        for (depth, name), saved in orders.items():
+            own: Any = _attributes(self.chain[depth]).get(name) if depth < len(self.chain) else None
+            if type(own) is type(saved) and (not len(own) or _contents(own) == _contents(saved)):
+                setattr(self.chain[depth], name, copy.deepcopy(saved))
+
     def set_epochs(self, epochs: dict[tuple[int, str], int]) -> None:
+        self.epochs()  # for the baseline
         for (depth, name), value in epochs.items():
-            member = self.chain[depth] if depth < len(self.chain) else None
+            member = self._counting[depth] if depth < len(self._counting) else None
             if isinstance(member, RankSampler) and name == "epoch":
                 member._move_to(value, 0)
             elif name in _attributes(member):
@@ -141,11 +182,23 @@ class Sampling:
             if not isinstance(member, RankSampler) and protocol.is_stateful(member):
                 with contextlib.suppress(Exception):  # many have no state before their first pass
                     states[depth] = copy.deepcopy(protocol.snapshot(member).own)
-        return Opening(self.epochs(), states, self.draws())
+        return Opening(self.epochs(), states, self.draws(), self._orders())
 
     def load_states(self, states: dict[int, list[Any]]) -> None:
         for depth, member in enumerate(self.chain):
             protocol.load(member, copy.deepcopy(states.get(depth, [])))
+
+
+def _head(items: Any) -> object:
+    """Changes when these are shuffled, or the lists among them."""
+    if isinstance(items, np.ndarray):
+        return items.flat[:_HEAD].tobytes()
+    return [(id(item), type(item) is list and [*map(id, item[:_HEAD])]) for item in items[:_HEAD]]
+
+
+def _contents(items: Any) -> Counter[str]:
+    parts = (item if isinstance(item, list | np.ndarray) else [item] for item in items)
+    return Counter(repr(part) for inner in parts for part in inner)
 
 
 def _origin(generator: Any) -> int:

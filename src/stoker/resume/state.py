@@ -16,7 +16,9 @@ class Shape:
 
     is_stream: bool
     length: int | None
+    subset: int | None  # a digest of its indices
     sampler: str
+    sampler_length: int | None
     batch_size: int | None
     drop_last: bool
     by_sample: bool
@@ -41,9 +43,10 @@ class Deal:
 class Opening:
     """The sampler before a pass. Its wrappers count from the innermost."""
 
-    epochs: dict[tuple[int, str], int]
+    epochs: dict[tuple[int, str], int]  # and other counters that have moved
     states: dict[int, list[Any]]
     draws: Draws
+    orders: dict[tuple[int, str], Any]  # lists that it shuffles in place
 
 
 @dataclass
@@ -73,6 +76,7 @@ class Loading:
     snapshot_drawn: int | None = None  # None: it is from an earlier epoch
     snapshot_ended: bool = False
     snapshot_runs_out: bool = False  # that epoch went on to the stream's end
+    snapshot_shufflers: Draws = field(default_factory=dict)
     snapshot_draws: Draws = field(default_factory=dict)  # or those at the epoch's start
 
 
@@ -90,3 +94,4 @@ class State:
     workers: int  # that loaded; 0 for the training process
     loadings: list[Loading]
     turn: int  # the worker whose batch is next
+    had_the_last: bool = False  # as far as lengths tell, though the pass has not met its end

@@ -130,11 +130,15 @@ class Mapping:
         if self._takes_advice:
             _libc().madvise(self.address, size, _MADV_POPULATE_READ)
 
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self._pinned)
+
     def pin(self, lock: Callable[[int, int], bool], unlock: Callable[[int], object]) -> bool:
         """Have a device driver lock the backed pages, until this is unmapped."""
-        if self._pinned < self.backed:
+        if self._pinned < (backed := self.backed):  # which the loop's thread may raise meanwhile
             _unpin(self.address, self._unpins)
-            self._pinned = self.backed if lock(self.address, self.backed) else 0
+            self._pinned = backed if lock(self.address, backed) else 0
             if self._pinned:
                 self._unpins[os.getpid()] = unlock
         return bool(self._pinned)

@@ -138,6 +138,7 @@ class _Server:
                 build_copies,
                 self._witness.observe,
                 first_threads=identity.threads,
+                generators=self._recorder.generators,
             ),
         )
 
@@ -155,9 +156,7 @@ class _Server:
         self._stream_failure = None
         try:
             if place is not None and isinstance(self._fetcher, StreamFetcher):
-                self._fetcher.resume(place, self._recorder.restore)
-                if place.drawn:
-                    self._recorder.restore(self._identity.heritage.random_states)
+                self._fetcher.resume(place, self._identity.heritage.random_states)
             else:
                 self._fetcher.start_epoch()
         except Stopped:
