@@ -340,6 +340,7 @@ def test_buffers_that_cannot_be_registered_go_through_pinned_copies(cuda):
 
 def test_a_copy_that_fails_midway_is_waited_for(cuda):
     unmovable = type("Unmovable", (), {"to": raiser(torch.OutOfMemoryError)})()
+    unmovable.pixels = image(1)
     with pytest.raises(torch.OutOfMemoryError):
         staging.CudaCopy(torch.device("cuda")).prepare([image(0), unmovable], None)
     assert cuda.bounced and not cuda.pending

@@ -60,7 +60,12 @@ class StreamFetcher(Fetcher):
         generators = self._setting.generators()
         before = {name: random_state.get_state(found) for name, found in generators.items()}
         marks = random_state.marks(generators)
-        sample = next(stream)
+        try:
+            sample = next(stream)
+        except StopIteration:
+            if self.may_be_spent and not self.drawn:  # a pass that the unbroken run never made
+                random_state.set_states(generators, before)
+            raise
         if not self.drawn:
             self._shufflers = {name: before[name] for name in random_state.moved(generators, marks)}
         self._after_first = random_state.marks({name: generators[name] for name in self._shufflers})
