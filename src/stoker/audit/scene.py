@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from stoker.audit import graph
 from stoker.audit.graph import Node
 from stoker.audit.trace import KeyUse, Trace, key_use, methods
 from stoker.fetching.job import Job
+from stoker.system.lazy import lazy_property
 
 _MOST_OF_A_CLASS = 4  # the parts of a ConcatDataset mostly behave alike
 _READING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
@@ -72,7 +72,7 @@ class Scene:
     def of_type(self, kinds: type | tuple[type, ...]) -> Iterator[Node]:
         return (node for node in self.nodes if graph.is_a(node.value, kinds))
 
-    @functools.cached_property
+    @lazy_property
     def readers(self) -> list[Reader]:
         """The datasets that the loader's own holds; not those that code merely names."""
         found = []
@@ -91,14 +91,14 @@ class Scene:
         trace = Trace.of_methods(node.value, node.path, *names)
         return Reader(node, trace, is_stream, KeyUse.SELECTS if is_stream else key_use(node.value))
 
-    @functools.cached_property
+    @lazy_property
     def init_trace(self) -> Trace:
         trace = Trace()
         with graph.best_effort():
             trace.follow_callable(self.job.worker_init_fn, "worker_init_fn")
         return trace
 
-    @functools.cached_property
+    @lazy_property
     def traces(self) -> list[Trace]:
         """All that a worker runs, as far as it can be followed."""
         collating = Trace()
