@@ -111,3 +111,8 @@ def test_it_decides_nothing_before_any_work_is_done():
     tuner = Tuner(4)
     tuner.elapsed(60, waiting=True)
     assert not tuner.round_is_over
+
+
+def test_the_last_idle_cores_are_left_to_threads_that_adapt():
+    assert max(simulate(Workload(4, 0.004, 0.002), tuner=Tuner(4, threads_adapt=True))) == 4
+    assert max(simulate(Workload(4, 0.004, 0.05), tuner=Tuner(4, threads_adapt=True))) > 16

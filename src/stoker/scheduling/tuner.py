@@ -15,6 +15,7 @@ _MOST_COSTS = 1000
 _HEADROOM = 1.5
 _FULLY_EMPLOYED = 0.6
 _HARDLY_COMPUTING = 0.3
+_LEFT_TO_THREADS = 0.6  # of the cores; beyond it, the two kinds of trial mislead each other
 
 
 @dataclass
@@ -30,8 +31,9 @@ class _Round:
 class Tuner:
     """Outlives epochs, so that short ones add up and later ones start where it left off."""
 
-    def __init__(self, cores: int) -> None:
+    def __init__(self, cores: int, *, threads_adapt: bool = False) -> None:
         self._cores = cores
+        self._threads_adapt = threads_adapt
         self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=4)
         self._round = _Round()
         self._calm_rounds = 0
@@ -80,6 +82,8 @@ class Tuner:
             # Samples that hardly compute gain from more workers even on a busy machine.
             if used > _HARDLY_COMPUTING * self._cores:
                 used = max(used, self._cores - idle_cores)
+            if self._threads_adapt and used > _LEFT_TO_THREADS * self._cores:
+                room = self.workers
             self._climber.observe(rate, used, room)
         elif self._calm_rounds >= 2:
             self._climber.reset_to(min(self.workers, needed))

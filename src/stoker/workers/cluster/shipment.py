@@ -17,7 +17,7 @@ from stoker import torch_private
 from stoker.audit import graph, provisions
 from stoker.audit.rules import BUILD_PER_WORKER
 from stoker.errors import add_note, warn
-from stoker.fetching import diagnosis
+from stoker.fetching import diagnosis, random_state
 from stoker.fetching.job import Job
 from stoker.transport import by_value, packing
 from stoker.transport.slab import Bytes
@@ -103,6 +103,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return by_value.reduce_code(value)
+        if reduced := random_state.reduce_global(value):
+            return reduced
         # torch's own reduction would copy a whole storage for each of its views.
         if type(value) is torch.TypedStorage and torch_private.untyped(value).device.type == "cpu":
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
