@@ -87,6 +87,7 @@ BATCHES = {
 @any_workers
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("name", BATCHES)
+@linux_only  # a pickle of the dataset loses negative strides and the conjugate bit
 def test_default_collate_gives_the_same_batch_or_the_same_error(name, workers):
     def scenario(cls):
         iterator = iter(cls(BATCHES[name](), 2, num_workers=workers))
