@@ -4,6 +4,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker import DataLoader
+from stoker.transport.slab import Slab
+from stoker.transport.slab_pool import SlabPool
 from tests.support.datasets import Computed
 from tests.support.leaks import descriptors
 from tests.support.processes import linux_only
@@ -36,3 +38,16 @@ def test_a_stream_of_large_batches_ends_cleanly_each_epoch():
     with DataLoader(Halves(), 2, num_workers=2, prefetch_factor=8) as loader:
         for _ in range(3):
             assert sorted(row[0].item() for batch in loader for row in batch) == list(range(12))
+
+
+def test_the_slabs_of_a_wider_window_stay_for_one_more_epoch():
+    pool, dropped = SlabPool(), []
+    pool.window = 2
+    pool.look_further(6)
+    for _ in range(7):
+        pool.put(Slab.create())
+    for _ in range(3):
+        pool.end_epoch()
+        dropped.append(len(pool.dropped))
+    pool.clear()
+    assert dropped == [0, 0, 4]

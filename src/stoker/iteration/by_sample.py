@@ -126,6 +126,7 @@ class SampleFeed(ParallelFeed):
     def _pull_unless_ended(self) -> None:
         if not self._sampler_ended:
             self._pull()
+            self._pool.slabs.look_further(len(self._window))
 
     def _start(self, split: _Split, workers: int) -> bool:
         if split.allowance is None:

@@ -98,6 +98,7 @@ class SlabPool(ForkAware):
         self._loans_made = 0
         self._saw_fork = False
         self.window = 0  # batches that may be in flight
+        self._widest = [0, 0]  # batches that were, in the last epoch and in this one
         self._recent_sizes: deque[int] = deque(maxlen=32)
         self.dropped: list[Slab] = []  # for the owner to announce to the workers, and clear
 
@@ -151,7 +152,7 @@ class SlabPool(ForkAware):
                 # A kept loan has holes, which could not be filled without a risk of SIGBUS.
                 self.put(loan.slab, reusable=not loan.kept)
         self._loans = still_out
-        self._keep_free(self.window + 2)
+        self._keep_free(max(self.window, *self._widest) + 2)
 
     def end_epoch(self) -> None:
         """Drop what bad moments have added, or the pool would creep up over the epochs.
@@ -160,8 +161,12 @@ class SlabPool(ForkAware):
         through the next fork.
         """
         self.reclaim()
-        self._keep_free(self.window + (not self._loans) + self._saw_fork)
-        self._saw_fork = False
+        self._keep_free(max(self.window, *self._widest) + (not self._loans) + self._saw_fork)
+        self._saw_fork, self._widest = False, [self._widest[1], 0]
+
+    def look_further(self, batches: int) -> None:
+        """So many are in flight. Their slabs stay, as a new one costs several batches' time."""
+        self._widest[1] = max(self._widest[1], batches)
 
     def _keep_free(self, most: int) -> None:
         while len(self._free) > most:
