@@ -1,12 +1,9 @@
 """stoker's samplers over several ranks, and checkpoints that move between ranks."""
 
-import contextlib
 import itertools
 import json
-import os
-import textwrap
+import sys
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
@@ -17,7 +14,7 @@ import stoker
 from stoker.readers.reader import Reader
 from stoker.readers.sampler import Layout
 from tests.support import resuming
-from tests.support.processes import training_process
+from tests.support.processes import run_script
 from tests.support.resuming import as_lists, stored
 
 
@@ -220,12 +217,7 @@ JOB = """
                 raise OSError("unreadable")
             return index
 
-    dist.init_process_group(
-        "gloo",
-        f"file://{os.getcwd()}/meeting-{os.environ['WORLD_SIZE']}",
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
+    dist.init_process_group("gloo")
     rank, report = dist.get_rank(), {}
 
     def steps(loader, most=None):
@@ -263,23 +255,14 @@ JOB = """
 """
 
 
-def run_rank(rank, ranks, directory):
-    os.chdir(directory)
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
-    warnings.simplefilter("always", stoker.StokerWarning)
-    exec(textwrap.dedent(JOB), {"__name__": "job"})
-
-
 def test_a_job_of_two_ranks_resumes_on_three(tmp_path):
     reports = {}
     for ranks in (2, 3):
-        with contextlib.ExitStack() as job:
-            started = [
-                job.enter_context(training_process(run_rank, rank, ranks, tmp_path))
-                for rank in range(ranks)
-            ]
-            for _, wait in started:
-                wait()
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        run_script(
+            tmp_path, JOB, prefix=[*torchrun, "--no-python"], env={"GLOO_SOCKET_IFNAME": "lo"}
+        )
         files = (tmp_path / f"{ranks}-{rank}.json" for rank in range(ranks))
         reports[ranks] = [json.loads(file.read_text()) for file in files]
     seen = [index for report in reports[2] + reports[3] for index in report["seen"]]

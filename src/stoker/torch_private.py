@@ -36,7 +36,12 @@ def _find(path: str) -> Any:
 @functools.cache
 def missing() -> list[str]:
     """The names that this torch lacks. Nothing else in this file may then be used."""
-    return [f"torch.{path}" for path in _NEEDED if _find(path) is _ABSENT]
+    absent = [f"torch.{path}" for path in _NEEDED if _find(path) is _ABSENT]
+    try:
+        untyped(typed(torch.UntypedStorage(0, device="cpu"), torch.uint8))
+    except (AttributeError, TypeError):
+        absent.append("torch.TypedStorage._untyped_storage")
+    return absent
 
 
 _collate, _pin_memory, _worker = (

@@ -22,7 +22,8 @@ from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.resume.adaptation import Resumption
 from stoker.resume.bookmark import Bookmark
-from stoker.resume.pulls import Pulls, Trail, any_left
+from stoker.resume.deals import any_left
+from stoker.resume.pulls import Pulls, Trail
 from stoker.resume.state import State
 from stoker.scheduling import seeds
 from stoker.workers.ladder import WorkersUnusable

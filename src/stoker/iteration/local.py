@@ -20,8 +20,9 @@ from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import PHASE, TASK, Phase
 from stoker.fetching.stream import StreamFetcher
 from stoker.iteration import mistakes
+from stoker.iteration.ledger import ErrorLedger
 from stoker.iteration.orders import Orders
-from stoker.iteration.record import ErrorLedger, Record
+from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.iteration.watchdog import Watchdog
 from stoker.resume.bookmark import Bookmark, Page, pages_of

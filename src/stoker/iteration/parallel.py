@@ -16,8 +16,9 @@ from stoker.errors import add_note, name_samples
 from stoker.failure import Failure
 from stoker.fetching.job import Dropped, Order
 from stoker.iteration import mistakes
+from stoker.iteration.ledger import ErrorLedger
 from stoker.iteration.orders import Orders
-from stoker.iteration.record import ErrorLedger, Record
+from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.iteration.staging import Stager
 from stoker.resume.bookmark import Bookmark
@@ -88,7 +89,7 @@ class ParallelFeed:
         self._ending = "its workers were shut down"
         self._disturbed = False  # a wait was cut short, so a worker may be stuck
         record.started(len(seats), ladder.method, self._why_so_started())
-        for repair in ladder._audit.repairs if ladder.method == "fork" else ():
+        for repair in ladder.repairs:
             if repair.what:
                 record.note_repair(repair.what)
 

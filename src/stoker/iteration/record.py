@@ -7,9 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from stoker import ranks
-from stoker.errors import log, show, warn
-from stoker.fetching.job import Dropped, Job
+from stoker.errors import log, warn
 from stoker.fetching.lanes import EventLoops
 from stoker.iteration.meter import Meter
 from stoker.resume.keeper import Keeper
@@ -19,7 +17,6 @@ from stoker.system import memory
 from stoker.transport.slab_pool import SlabPool
 from stoker.workers.ladder import Lessons
 
-_MOST_ERRORS_LISTED = 10_000
 _SECONDS_TO_EARN_A_WEIGHING = 1.0
 _MOST_REPAIRS_NOTED = 100
 
@@ -117,33 +114,3 @@ class Record:
     def free_slabs(self) -> None:
         while self._idle_slabs:
             self._idle_slabs.pop().clear()
-
-
-class ErrorLedger:
-    """The samples that on_error has dropped in one epoch."""
-
-    def __init__(self, job: Job, record: Record) -> None:
-        self._job = job
-        self._record = record
-        self._count = 0
-
-    def charge(self, dropped: list[Dropped]) -> None:
-        job, errors = self._job, self._record.errors
-        for key, failure in dropped:
-            self._count += 1
-            if len(errors) < _MOST_ERRORS_LISTED:
-                errors.setdefault(show(key), key)
-            if self._count > job.max_errors:
-                raise failure.prefixed(
-                    f"{ranks.label()}Sample {show(key)} is one more than "
-                    f"max_errors={job.max_errors} allows in an epoch. "
-                    "loader.stats().errors lists them.\n"
-                ).rebuild()
-            if self._count == 1:
-                done = "skipped" if job.on_error == "skip" else "replaced"
-                self._record.warn(
-                    "error",
-                    f"Sample {show(key)} was {done}: {failure.summary}\nOthers in this epoch are "
-                    f"{done} without a warning, up to max_errors={job.max_errors}. "
-                    "loader.stats().errors lists them.",
-                )

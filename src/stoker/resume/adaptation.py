@@ -11,7 +11,7 @@ from stoker.audit.rules import cursors
 from stoker.audit.scene import Scene
 from stoker.fetching import protocol
 from stoker.fetching.job import Job
-from stoker.resume import pulls
+from stoker.resume import deals
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Deal, Draws, Pass, Shape, State
 from stoker.scheduling import dealing
@@ -175,12 +175,12 @@ def _deal_anew(resumption: Resumption, deal: Deal, now: Shape, sampling: Samplin
     if (then.ranks, then.batch_size, then.drop_last) == (now.ranks, now.batch_size, now.drop_last):
         return
     _forget_pending(resumption, within)
-    before = pulls.batching_of(core, then.batch_size, then.drop_last)
+    before = deals.batching_of(core, then.batch_size, then.drop_last)
     rest = [
         (rank, start, max(start, min(stop, core._length_to_deal(deal.ranks, rank))))
-        for rank, start, stop in dealing.left_over(pulls.hands_of(core, deal), before, within.given)
+        for rank, start, stop in dealing.left_over(deals.hands_of(core, deal), before, within.given)
     ]
-    batching = pulls.batching_of(core, now.batch_size, now.drop_last)
+    batching = deals.batching_of(core, now.batch_size, now.drop_last)
     deal.hands, within.given = dealing.deal(rest, now.ranks, batching), 0
     within.pulled = 0
 

@@ -15,7 +15,7 @@ from stoker.audit.scene import Scene
 from stoker.errors import warn
 from stoker.fetching import protocol
 from stoker.fetching.job import Job, length_of
-from stoker.resume import adaptation, envelope, pulls
+from stoker.resume import adaptation, deals, envelope, pulls
 from stoker.resume.adaptation import Resumption
 from stoker.resume.bookmark import Bookmark
 from stoker.resume.sampling import Sampling
@@ -177,7 +177,7 @@ def _is_over(mark: Bookmark) -> bool:
 def _has_nothing_left(state: State, sampling: Sampling) -> bool:
     within, shape = state.within, state.shape
     if within is not None and within.deal is not None:
-        return not pulls.any_left(sampling, within.deal, min(within.pending, default=within.given))
+        return not deals.any_left(sampling, within.deal, min(within.pending, default=within.given))
     if not shape.is_stream:
         return state.batches == shape.sampler_length
     drawn = sum(loading.drawn for loading in state.loadings)

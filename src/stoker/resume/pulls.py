@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,10 +14,9 @@ from torch.utils.data import BatchSampler
 from stoker.fetching import protocol
 from stoker.fetching.job import Order
 from stoker.rank_sampler import RankSampler
-from stoker.resume import plain
+from stoker.resume import deals, plain
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Deal, Opening, Pass
-from stoker.scheduling import dealing
 
 
 @dataclass
@@ -115,7 +113,7 @@ class Pulls:
         sampling, saved = self._sampling, trail.so_far
         if saved.deal is not None:
             self.count = min(saved.pending, default=saved.given)
-            return dealt(sampling, saved.deal, self.count)
+            return deals.dealt(sampling, saved.deal, self.count)
         sampling.set_epochs(trail.opening.epochs)
         sampling.set_orders(trail.opening.orders)
         sampling.set_draws(trail.opening.draws)
@@ -177,33 +175,3 @@ class Pulls:
             taken = self._snapshots.take(sampling.core, self._opened[0])
             if taken is not None:
                 self.trail.anchors.append((self.count, taken))
-
-
-def hands_of(core: RankSampler, deal: Deal) -> list[dealing.Hand]:
-    ranks = range(deal.ranks)
-    return deal.hands or [[(rank, deal.offset, core._length(deal.ranks, rank))] for rank in ranks]
-
-
-def batching_of(core: RankSampler, batch_size: int | None, drop_last: bool) -> dealing.Batching:
-    return dealing.Batching(batch_size or 1, drop_last, core._evens_ranks)
-
-
-def any_left(sampling: Sampling, deal: Deal, batches: int) -> bool:
-    batching = batching_of(sampling.core, sampling.batch_size, sampling.drop_last)
-    return batches < max(batching.counts([*map(dealing.size, hands_of(sampling.core, deal))]))
-
-
-def dealt(sampling: Sampling, deal: Deal, first: int) -> Iterator[Any]:
-    """This rank's batches from the `first` on, without going through those before."""
-    core = sampling.core
-    batching = batching_of(core, sampling.batch_size, sampling.drop_last)
-    hands = hands_of(core, deal)
-    sizes = list(map(dealing.size, hands))
-    held, count = sizes[core.rank], batching.counts(sizes)[core.rank]
-    rest = dealing.cut(hands[core.rank], batching.taken(held, count, first), held)
-    keys = itertools.chain.from_iterable(
-        itertools.islice(core._order(deal.seed, deal.epoch, deal.ranks, rank, start), stop - start)
-        for rank, start, stop in rest
-    )
-    for size in batching.sizes(held, count, first):
-        yield list(itertools.islice(keys, size)) if sampling.batched else next(keys)

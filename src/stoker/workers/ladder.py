@@ -79,6 +79,10 @@ class Ladder:
         gave_up_forking = self._usual_method == "fork" and self._lessons.fork_fails
         return "spawn" if gave_up_forking else self._usual_method
 
+    @property
+    def repairs(self) -> tuple[Repair, ...]:
+        return self._audit.repairs if self.method == "fork" else ()
+
     def start(self, identities: Sequence[Identity]) -> list[Worker]:
         if self.hazard is not None and self.hazard.limit is Limit.TRAINING_PROCESS:
             raise WorkersUnusable(f"{self.hazard.problem}.", self.hazard.fix)
