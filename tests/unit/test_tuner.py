@@ -116,3 +116,10 @@ def test_it_decides_nothing_before_any_work_is_done():
 def test_the_last_idle_cores_are_left_to_threads_that_adapt():
     assert max(simulate(Workload(4, 0.004, 0.002), tuner=Tuner(4, threads_adapt=True))) == 4
     assert max(simulate(Workload(4, 0.004, 0.05), tuner=Tuner(4, threads_adapt=True))) > 16
+
+
+def test_workers_on_slow_samples_count_as_employed_before_they_report():
+    tuner = Tuner(2)
+    tuner.worked(100, 0.25, 0.01)
+    tuner.elapsed(0.4, waiting=True, occupied=2)
+    assert tuner.round_is_over and tuner.decide(room=64) == 8

@@ -29,7 +29,8 @@ class Scaler:
         """Book the time since the last call."""
         now = time.monotonic()
         if counts and not self._settling:
-            self._tuner.elapsed(now - self._clocked, waiting=waiting)
+            occupied = sum(bool(seat.tasks) for seat in self._pool.seats) if waiting else 0
+            self._tuner.elapsed(now - self._clocked, waiting=waiting, occupied=occupied)
         self._clocked = now
 
     def worked(self, samples: int, result: Result) -> None:

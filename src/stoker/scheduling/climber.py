@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 _BUSY_ENOUGH = 0.9  # of the cores
-_CROWDED = 0.7  # from here on, more may only get in each other's way
+_CROWDED = 0.85  # from here on, more may only get in each other's way
 _SATURATED = 0.97
 _SMALLEST_STEP = 1.3  # less is lost in the noise
-_SHARE_OF_PROMISED_GAIN = 0.25  # that a step up must bring
+_SHARE_OF_PROMISED_GAIN = 0.15  # that a step up must bring
 _HARMLESS = 0.97  # of the rate, that a step down must keep
 _LONGEST_HOLD = 64
 

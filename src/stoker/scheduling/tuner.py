@@ -25,6 +25,7 @@ class _Round:
     batches: int = 0
     costs: list[float] = field(default_factory=list)  # of each task, in seconds per sample
     busy: float = 0.0
+    occupied: float = 0.0
     cpu: float = 0.0
 
 
@@ -48,7 +49,9 @@ class Tuner:
         self._round.busy += seconds
         self._round.cpu += cpu
 
-    def elapsed(self, seconds: float, *, waiting: bool) -> None:
+    def elapsed(self, seconds: float, *, waiting: bool, occupied: int = 0) -> None:
+        """`occupied` workers held a task meanwhile. A slow one reports only when it is done."""
+        self._round.occupied += seconds * occupied
         self._round.seconds += seconds
         self._round.waited += seconds if waiting else 0.0
 
@@ -68,7 +71,8 @@ class Tuner:
     def decide(self, room: int, idle_cores: float = math.inf) -> int:
         """`room` is how many workers there is memory for. Others may be using the cores too."""
         done, self._round = self._round, _Round()
-        waiting, employed = done.waited / done.seconds, done.busy / done.seconds
+        busy = max(done.busy, done.occupied)
+        waiting, employed = done.waited / done.seconds, busy / done.seconds
         needed = max(1, math.ceil(employed * _HEADROOM))
         self._calm_rounds = self._calm_rounds + 1 if waiting < _NOT_WAITING else 0
         if room < self.workers:
@@ -78,7 +82,7 @@ class Tuner:
         elif waiting > _WAITING and employed > _FULLY_EMPLOYED * self.workers:
             # From the typical task, which stragglers and the ends of epochs do not distort.
             rate = self.workers / max(statistics.median(done.costs), 1e-9)
-            used = self.workers * done.cpu / done.busy
+            used = self.workers * done.cpu / busy
             # Samples that hardly compute gain from more workers even on a busy machine.
             if used > _HARDLY_COMPUTING * self._cores:
                 used = max(used, self._cores - idle_cores)
