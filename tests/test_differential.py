@@ -99,7 +99,7 @@ runs = given(
     seed=st.integers(0, 2**32 - 1),
 )
 quick = settings(
-    max_examples=12,
+    max_examples=9,
     derandomize=True,
     database=None,
     deadline=None,

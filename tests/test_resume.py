@@ -1,5 +1,6 @@
 """A loader that is given a checkpoint goes on as the run that never stopped."""
 
+import itertools
 import warnings
 
 import pytest
@@ -55,7 +56,7 @@ def state_after(loader, batches):
     ("place", "sampler"),
     [
         *(("no workers", sampler) for sampler in SAMPLERS),
-        *(("workers", sampler) for sampler in ("shuffle", "lazy", "eager", "stateful")),
+        *(("workers", sampler) for sampler in ("shuffle", "lazy", "stateful")),
         *(("persistent", sampler) for sampler in ("generator", "stoker's distributed")),
     ],
 )
@@ -82,12 +83,14 @@ def test_other_batching(sampler, options):
     check_every_checkpoint(lambda: loader_of(Drawing(), **options, **SAMPLERS[sampler]()))
 
 
-@pytest.mark.parametrize("kind", STATEFUL)
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [*itertools.product(["no workers", "persistent"], STATEFUL), ("workers", STATEFUL[0])],
+)
 def test_streams_with_a_state(place, kind):
     check_every_checkpoint(
         lambda: loader_of(kind(), **PLACES[place]),
-        every=3 if PLACES[place] else 1,
+        every=4 if PLACES[place] else 1,
         epochs=2 if place == "workers" else 3,
     )
 

@@ -122,4 +122,4 @@ def test_workers_on_slow_samples_count_as_employed_before_they_report():
     tuner = Tuner(2)
     tuner.worked(100, 0.25, 0.01)
     tuner.elapsed(0.4, waiting=True, occupied=2)
-    assert tuner.round_is_over and tuner.decide(room=64) == 8
+    assert tuner.round_is_over and tuner.decide(room=64) == 16

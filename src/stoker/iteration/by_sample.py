@@ -87,10 +87,8 @@ class SampleFeed(ParallelFeed):
     def _pump(self, *, wait: bool) -> None:
         super()._pump(wait=wait)
         if self._scaler is not None:
-            # No number of workers shortens the wait for an epoch's last samples.
-            has_more = not self._sampler_ended or bool(self._unsent)
-            self._scaler.clock(waiting=wait, counts=has_more or not wait)
-            if has_more:
+            self._scaler.clock(waiting=wait)
+            if not self._sampler_ended or self._unsent:
                 self._scaler.adjust()
                 self._owed = max(self._owed, self._size - len(self._window))
 

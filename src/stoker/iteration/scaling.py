@@ -11,7 +11,7 @@ from stoker.workers.ladder import Ladder
 from stoker.workers.messages import Result
 from stoker.workers.pool import Pool, Seat
 
-_WARM_UP = 0.1  # seconds; a new worker's first samples are not typical
+_WARM_UP = 0.25  # seconds; a new worker's first samples are not typical
 
 
 class Scaler:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 _BUSY_ENOUGH = 0.9  # of the cores
-_CROWDED = 0.85  # from here on, more may only get in each other's way
+_CROWDED = 0.85  # from here on, more threads may only get in each other's way
 _SATURATED = 0.97
 _SMALLEST_STEP = 1.3  # less is lost in the noise
 _SHARE_OF_PROMISED_GAIN = 0.15  # that a step up must bring
@@ -23,7 +23,7 @@ class Climber:
         self._least = start
         self._most = most
         self._cores = cores
-        self._crowded = _CROWDED * (min(1.0, cores) if shares_a_gil else cores)
+        self._crowded = _CROWDED * min(1.0, cores) if shares_a_gil else _SATURATED * cores
         self._stride = stride
         self._before: tuple[int, float] | None = None  # the last count, and the rate to beat
         self._prefers_up = True
@@ -34,15 +34,12 @@ class Climber:
     def on_trial(self) -> bool:
         return self._before is not None
 
-    def is_crowded(self, cores_used: float) -> bool:
-        return cores_used > self._crowded
-
     def observe(self, rate: float, cores_used: float, room: int | None = None) -> int:
         """`room` is the most that could be put to use just now."""
         before, self._before = self._before, None
         most = min(self._most, room or self._most)
         may_grow = cores_used < _BUSY_ENOUGH * self._cores and self.count < most
-        may_shrink = self.is_crowded(cores_used) and self.count > self._least
+        may_shrink = cores_used > self._crowded and self.count > self._least
         if before is not None and rate < before[1]:
             self._prefers_up = self.count < before[0]
             self.count, self._held = before[0], self._next_hold
@@ -50,7 +47,7 @@ class Climber:
         elif self._held:
             self._held -= 1
         elif may_grow and (self._prefers_up or not may_shrink):
-            factor = min(self._stride, _BUSY_ENOUGH * self._cores / max(cores_used, 1e-6))
+            factor = min(self._stride, _SATURATED * self._cores / max(cores_used, 1e-6))
             wanted = min(math.ceil(self.count * max(factor, _SMALLEST_STEP)), most)
             promised = min(2.0, wanted / self.count, self._cores / max(cores_used, 1e-6)) - 1
             self._before = self.count, rate * (1 + _SHARE_OF_PROMISED_GAIN * promised)

@@ -12,6 +12,7 @@ MOST_WORKERS = 64
 _ROUND = 0.3  # seconds, at least
 _WAITING, _NOT_WAITING = 0.05, 0.02
 _MOST_COSTS = 1000
+_STRIDE = 8  # each step costs a round and a start, so idle cores call for few of them
 _HEADROOM = 1.5
 _FULLY_EMPLOYED = 0.6
 _HARDLY_COMPUTING = 0.3
@@ -35,7 +36,7 @@ class Tuner:
     def __init__(self, cores: int, *, threads_adapt: bool = False) -> None:
         self._cores = cores
         self._threads_adapt = threads_adapt
-        self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=4)
+        self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=_STRIDE)
         self._round = _Round()
         self._calm_rounds = 0
 
@@ -60,7 +61,7 @@ class Tuner:
 
     def cap_at(self, workers: int) -> None:
         self._cores = min(self._cores, workers)
-        self._climber = Climber(workers, workers, self._cores, stride=4)
+        self._climber = Climber(workers, workers, self._cores, stride=_STRIDE)
 
     @property
     def round_is_over(self) -> bool:
