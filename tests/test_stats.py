@@ -115,3 +115,16 @@ def test_messages_are_logged_too(caplog):
     with caplog.at_level(logging.INFO, "stoker"), pytest.warns(stoker.StokerWarning):
         list(stoker.DataLoader([0, 1], 2, sampler=[0, 7], on_error="skip"))
     assert "num_workers is 0" in caplog.text and "Sample 7 was skipped" in caplog.text
+
+
+def test_asking_at_every_step_seldom_weighs_the_workers(monkeypatch):
+    weighed = []
+
+    def weigh_slowly(pid):
+        weighed.append(time.sleep(0.2))
+        return 1
+
+    monkeypatch.setattr("stoker.system.memory.private_bytes", weigh_slowly)
+    loader = stoker.DataLoader(range(20), num_workers=1)
+    assert [loader.stats().worker_memory for _ in loader] == [[1]] * 20
+    assert len(weighed) == 1

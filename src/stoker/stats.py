@@ -45,7 +45,7 @@ class Stats:
     slowest: list[SlowSample] = field(default_factory=list)
     """The ten slowest samples, slowest first."""
     worker_memory: list[int] = field(default_factory=list)
-    """The bytes private to each worker: now, or at the end of the last long epoch."""
+    """The bytes private to each worker, as last read. Readings take at most 0.5% of the time."""
 
     def to_dict(self) -> dict[str, float | str]:
         """Flat numbers and strings, as experiment trackers take them."""

@@ -18,6 +18,7 @@ from stoker.transport.slab_pool import SlabPool
 from stoker.workers.ladder import Lessons
 
 _SECONDS_TO_EARN_A_WEIGHING = 1.0
+_SHARE_FOR_WEIGHING = 0.005
 _MOST_REPAIRS_NOTED = 100
 
 
@@ -38,6 +39,7 @@ class Record:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle_slabs: list[SlabPool] = []
         self._last_sizes: list[int] = []
+        self._next_weighing = 0.0
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,17 +71,21 @@ class Record:
     def weigh_workers(self, processes: Sequence[Any], epoch_began: float) -> None:
         """Before they stop, if the epoch was long enough to pay for it."""
         if time.monotonic() - epoch_began > len(processes) * _SECONDS_TO_EARN_A_WEIGHING:
-            self._last_sizes = self._sizes_of(processes) or self._last_sizes
+            self._weigh(processes)
 
-    def _sizes_of(self, processes: Sequence[Any]) -> list[int]:
-        remote = self.start_method == "ray"
-        sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
-        return [size for size in sizes if size is not None]
+    def _weigh(self, processes: Sequence[Any]) -> None:
+        """It takes milliseconds a worker, and a loop may ask for stats() at every step."""
+        began, remote = time.monotonic(), self.start_method == "ray"
+        if processes and began >= self._next_weighing:
+            sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
+            self._last_sizes = [size for size in sizes if size is not None] or self._last_sizes
+            self._next_weighing = began + (time.monotonic() - began) / _SHARE_FOR_WEIGHING
 
     def stats(self) -> Stats:
         meter = self.meter
         seconds = meter.waited + meter.step
         processes = [process for iterator in list(self.iterators) for process in iterator._workers]
+        self._weigh(processes)
         return Stats(
             batches=meter.batches,
             restarts=self.restarts,
@@ -94,7 +100,7 @@ class Record:
             wait_fraction=meter.waited / seconds if seconds else 0.0,
             stages=meter.stages(),
             slowest=list(meter.slowest),
-            worker_memory=self._sizes_of(processes) or self._last_sizes,
+            worker_memory=list(self._last_sizes),
         )
 
     def has_warned(self, topic: str) -> bool:

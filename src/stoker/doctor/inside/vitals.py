@@ -15,6 +15,7 @@ from stoker.system import procfs
 
 _SHARE_OF_TIME = 0.02  # for the readings that cost milliseconds
 _GROWTH_WORTH_A_LOOK = 12 << 20
+_WALKS_FOR_A_TREND = 3  # made whatever they cost, or a short watch would get only one
 _BUSY_THREAD = 0.1  # of its time, on a core or waiting for one
 _THREADS_EVERY = 0.5
 _FEWEST_ITEMS = 4
@@ -24,7 +25,7 @@ _MOST_CONTAINERS = 12
 class Nurse:
     def __init__(self, loader: str, pid: int, worker: int | None) -> None:
         self._who = loader, pid, worker
-        self._private = self._busy_threads = 0
+        self._private = self._busy_threads = self._walks = 0
         self._private_due = self._walk_due = self._threads_at = 0.0
         self._walked_at: int | None = None
         self._thread_cpu: dict[int, float] = {}
@@ -47,7 +48,9 @@ class Nurse:
             began, self._walked_at = time.thread_time(), size
             for loader, dataset in datasets().items():
                 yield from self._holdings(loader, dataset, now)
-            self._walk_due = now + (time.thread_time() - began) / _SHARE_OF_TIME
+            self._walks += 1
+            if self._walks >= _WALKS_FOR_A_TREND:
+                self._walk_due = now + (time.thread_time() - began) / _SHARE_OF_TIME
 
     def _count_threads(self, now: float) -> None:
         threads = set(procfs.own_threads()) - {threading.get_native_id()}
