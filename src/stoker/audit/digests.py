@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.audit import graph
-from stoker.transport.packing import is_plain
+from stoker.plain_tensors import is_plain
 
 _VALUES_HASHED = 1024
 

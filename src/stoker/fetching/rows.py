@@ -24,8 +24,8 @@ import numpy as np
 import torch
 
 from stoker import torch_private
+from stoker.plain_tensors import is_plain
 from stoker.transport import packing
-from stoker.transport.packing import is_plain
 from stoker.transport.slab import LEND_FROM
 
 Allocate = Callable[[int], torch.UntypedStorage]

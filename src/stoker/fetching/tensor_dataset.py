@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset
 from stoker import torch_private
 from stoker.fetching import rows
 from stoker.fetching.job import Job
-from stoker.transport.packing import is_plain
+from stoker.plain_tensors import is_plain
 
 
 def is_plain_subset(dataset: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stoker import torch_private
+from stoker.plain_tensors import is_plain
 from stoker.transport import by_value
 from stoker.transport.arena import Arena
 from stoker.transport.slab import LEND_FROM, Bytes
@@ -91,16 +92,6 @@ class _Packer(pickle.Pickler):
         # What only multiprocessing can send: CUDA tensors, connections.
         reducer = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
         return NotImplemented if reducer is None else reducer(value)
-
-
-def is_plain(value: Any) -> bool:
-    """Whether this is a CPU tensor that its bytes, dtype, shape and strides describe in full."""
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.requires_grad or value.is_quantized or value.is_nested)
-    )
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
