@@ -7,8 +7,8 @@ from stoker.iteration import staging
 from stoker.iteration.iterator import Iterator
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
-from stoker.resume.keeper import Subject
 from stoker.resume.sampling import Sampling
+from stoker.resume.subject import Subject
 from stoker.workers.supervisor import Limits
 
 __all__ = ["Iterator", "Limits", "Record", "Sampling", "Settings", "Subject", "staging"]

@@ -54,6 +54,19 @@ def add_note(error: BaseException, note: str) -> None:
             _print_above(error, note)
 
 
+def name_rank(error: BaseException) -> None:
+    """In a job of several processes, unless its message already does."""
+    if (label := ranks.label()) and label not in text_of(error):
+        add_note(error, f"Raised on rank {ranks.current().own}.")
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
 class Note(Exception):
     """Python 3.10 prints no notes, but it prints the exceptions that came before."""
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from stoker.errors import add_note
+from stoker import ranks
+from stoker.errors import add_note, text_of
 
 # Kept in C structures rather than in __dict__. OSError's strerror and filename are left out:
 # with them set, str() would show them in place of the report.
@@ -55,7 +56,7 @@ class Failure:
         cause = error.__cause__ if with_cause else None
         return cls(
             lineage=_lineage(kind),
-            summary=f"{kind.__name__}: {_text_of(error)}",
+            summary=f"{kind.__name__}: {text_of(error)}",
             report=f"Caught {kind.__name__} {place}.\nOriginal {trace}",
             args=_try_pickle(error.args),
             attributes={
@@ -73,20 +74,23 @@ class Failure:
         return replace(self, report=opening + self.report)
 
     def rebuild(self) -> BaseException:
-        """An exception of the original type that shows the whole report."""
+        """An exception of the original type that shows the rank and the whole report."""
+        return self.prefixed(ranks.label())._rebuild()
+
+    def _rebuild(self) -> BaseException:
         kind = _find_class(self.lineage)
         message = _Verbatim(self.report) if issubclass(kind, KeyError) else self.report
         error = _instantiate(kind, message, self.args)
         for name, data in self.attributes.items():
             with contextlib.suppress(Exception):
                 object.__setattr__(error, name, pickle.loads(data))
-        if self.report not in _text_of(error):
+        if self.report not in text_of(error):
             # A __str__ of the class's own may be built from the arguments.
             with contextlib.suppress(Exception):
                 object.__setattr__(error, "args", pickle.loads(self.args or b""))
             add_note(error, self.report)
         if self.cause is not None:
-            object.__setattr__(error, "__cause__", self.cause.rebuild())
+            object.__setattr__(error, "__cause__", self.cause._rebuild())
         return error
 
 
@@ -96,13 +100,6 @@ def _lineage(kind: type[BaseException]) -> tuple[_ClassName, ...]:
         for base in kind.__mro__
         if issubclass(base, BaseException)
     )
-
-
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return ""
 
 
 def _try_pickle(value: object) -> bytes | None:

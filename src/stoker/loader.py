@@ -217,30 +217,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             baseline=self._record.keeper.baseline,
         )
         persistent = self.persistent_workers and self.num_workers > 0
-        transforms = extra.batch_transform is not None
-        return engine.Subject(
-            job, sampling, int(self.num_workers), auto_workers, persistent, transforms
-        )
+        workers, transform = int(self.num_workers), extra.batch_transform
+        return engine.Subject(job, sampling, workers, auto_workers, persistent, transform)
 
     def _settings(self) -> engine.Settings:
         from stoker import engine
 
         extra = self._options
-        job, sampling, workers, auto_workers, persistent, _ = self._subject()
         pin = engine.staging.will_pin(self.pin_memory, self.pin_memory_device)
         return engine.Settings(
-            job=job,
-            sampling=sampling,
-            sampler=sampling.sampler,
-            generator=self.generator,
-            workers=workers,
-            auto_workers=auto_workers and job.by_sample and extra.executor == "local",
+            **vars(self._subject()),
             prefetch=self.prefetch_factor or 0,
-            persistent=persistent,
             in_order=self.in_order,
             context=self.multiprocessing_context,
             stage=engine.staging.stage_for(extra.device, pin=pin),
-            batch_transform=extra.batch_transform,
             memory_limit=None if extra.memory_limit is None else int(extra.memory_limit),
             progress=extra.progress,
             limits=engine.Limits(self.timeout, extra.stall_warning, extra.max_restarts),

@@ -47,6 +47,10 @@ class Job:
     def collates_by_default(self) -> bool:
         return self.batched and self.collate_fn is default_collate
 
+    def key_finder(self, order: Order) -> Callable[[int], Any]:
+        """From a position to its sample's key. A stream's positions are its keys."""
+        return int if self.is_stream else order.key_at
+
 
 class Order(NamedTuple):
     """One batch to load, or a part of one.

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import _random
 import copy
-import ctypes
 import random
-import sys
 from typing import Any
 
 import numpy as np
 import torch
+
+from stoker.fetching import twisters
 
 GENERATOR_TYPES = (
     random.Random,
@@ -19,7 +18,12 @@ GENERATOR_TYPES = (
     np.random.BitGenerator,
     torch.Generator,
 )
-_MT19937_BYTES = 625 * 4
+# The modules' functions are methods of these.
+_INSTANCES: tuple[Any, ...] = (
+    random.getstate.__self__,  # type: ignore[attr-defined]
+    np.random.get_state.__self__,  # type: ignore[attr-defined]
+    torch.default_generator,
+)
 _words_without_normal: list[bytes] = []
 
 
@@ -46,7 +50,7 @@ def is_generator(value: object) -> bool:
 
 
 def _global_instance(place: int) -> object:
-    return (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)[place]
+    return _INSTANCES[place]
 
 
 def reduce_global(value: object) -> tuple[Any, ...] | None:
@@ -134,20 +138,18 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 def mark(generator: Any) -> object:
     """Changes whenever the generator draws. Raw bytes, where exporting the state is slow."""
-    if generator is np.random:
-        bits = vars(np.random.mtrand)["_rand"]._bit_generator
+    if generator is np.random and twisters.NUMPY_IS_READABLE:
+        bits = np.random.get_bit_generator()
         if type(bits) is np.random.MT19937:
-            words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+            words = twisters.numpy_bytes(bits)
             # A cached normal is drawn without moving the words, and made by moving them.
             if words not in _words_without_normal:
                 if np.random.get_state(legacy=False)["has_gauss"]:
                     return get_state(generator)
                 _words_without_normal[:] = [words]
             return words
-    if generator is random and sys.implementation.name == "cpython":
-        instance, header = vars(random)["_inst"], object.__basicsize__
-        words = ctypes.string_at(id(instance) + header, _random.Random.__basicsize__ - header)
-        return words, instance.gauss_next
+    if generator is random and twisters.PYTHON_IS_READABLE:
+        return twisters.python_bytes(_INSTANCES[0]), _INSTANCES[0].gauss_next
     return get_state(generator)
 
 

@@ -39,6 +39,14 @@ class StreamPlace(NamedTuple):
     batches: int = 0
 
 
+class StreamStep(NamedTuple):
+    """Where a batch has left the stream."""
+
+    drawn: int
+    anchor: Anchor | None = None
+    problem: str = ""  # why its state_dict() gives no anchor
+
+
 class StreamFetcher(Fetcher):
     drawn = 0  # samples taken from the stream in this epoch, with those that were dropped
     may_be_spent = is_stateful = False
@@ -125,18 +133,18 @@ class StreamFetcher(Fetcher):
             self.may_be_spent = False
             self._open(protocol.new_pass(self._job.dataset))
 
-    def anchor(self) -> Anchor | str | None:
-        """After a batch. A string says why its state_dict() gives none."""
+    def step(self) -> StreamStep:
         if not self.is_stateful:
-            return None
+            return StreamStep(self.drawn)
         snapshot = self._snapshots.take(self._job.dataset, self._stream)
         if snapshot is None:
-            return self._snapshots.problem or None
+            return StreamStep(self.drawn, problem=self._snapshots.problem)
         if self._shufflers:
             for name in random_state.moved(self._setting.generators(), self._after_first or {}):
                 self._shufflers.pop(name, None)
         shufflers = dict(self._shufflers) if self.drawn > 1 else {}  # one sample cannot tell
-        return Anchor(snapshot, self.drawn, self._ended, shufflers=shufflers)
+        anchor = Anchor(snapshot, self.drawn, self._ended, shufflers=shufflers)
+        return StreamStep(self.drawn, anchor)
 
     def _fetch(self, order: Order) -> Any:
         size = len(order.keys)

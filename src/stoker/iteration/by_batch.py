@@ -14,7 +14,6 @@ from stoker.iteration.settings import Settings
 from stoker.resume.bookmark import Bookmark, Page, pages_of
 from stoker.resume.state import State
 from stoker.scheduling.window import Window
-from stoker.workers.arguments import Heritage
 from stoker.workers.ladder import Ladder
 from stoker.workers.messages import Result
 from stoker.workers.pool import Arrival, Seat, Task
@@ -30,13 +29,7 @@ class BatchFeed(ParallelFeed):
         state: State | None,
     ) -> None:
         pages = pages_of(state, ladder.workers) if ladder.workers else []
-        is_stream = settings.job.is_stream
-        heritages = [
-            Heritage(
-                dict(page.draws), dict(page.late_generators), page.stream if is_stream else None
-            )
-            for page in pages
-        ]
+        heritages = [page.heritage(is_stream=settings.job.is_stream) for page in pages]
         super().__init__(settings, record, base_seed, ladder, heritages)
         # Where each worker is, which is ahead of the bookmark by the batches in the window.
         self._arrived = pages or [Page() for _ in self._pool.seats]
@@ -87,7 +80,8 @@ class BatchFeed(ParallelFeed):
             return
         self._pool.discard(arrival)
         if batch is not None:  # otherwise it was asked of a stream that had already ended
-            self._drawn[worker] = result.drawn
+            assert result.stream is not None
+            self._drawn[worker] = result.stream.drawn
             self._late_drops += result.dropped
             for number in self._window.retire(worker):
                 self._drop(number)
@@ -131,7 +125,7 @@ def _turn_page(mark: Bookmark, worker: int, result: Result) -> None:
 
 
 def _advance(page: Page, result: Result) -> None:
-    page.advance(result.random_states, result.drawn, result.anchor)
+    page.advance(result.random_states, result.stream)
     page.ran_out = result.outcome is None
     if result.evidence is not None:
         page.late_generators.update(result.evidence.late_generators)

@@ -58,12 +58,12 @@ class SampleFeed(ParallelFeed):
         self._splits: dict[int, _Split] = {}
         self._left_at: float | None = None
         self._scaler = None
-        if settings.auto_workers and ladder.hazard is None:
+        if settings.scales and ladder.hazard is None:
             self._scaler = Scaler(record, self._pool, ladder, base_seed)
 
     @property
     def _most_batches(self) -> int:
-        workers = MOST_WORKERS if self._settings.auto_workers else len(self._pool.seats)
+        workers = MOST_WORKERS if self._settings.scales else len(self._pool.seats)
         return _WIDEST_WINDOW * self._settings.prefetch * workers
 
     def _new_window(self) -> Window:

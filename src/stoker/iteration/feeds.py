@@ -24,7 +24,7 @@ def open_feed(settings: Settings, record: Record, base_seed: int, state: State |
     if job.threads != 1:
         thread_safety.refuse_shared_handles(Scene(job))
     workers = most = settings.workers
-    if settings.auto_workers:
+    if settings.scales:
         record.tuner = record.tuner or Tuner(workers, threads_adapt=job.threads == "auto")
         # Indexing a whole batch at once is quicker than asking a worker for it.
         workers = 0 if tensor_dataset.applies_to(job) else record.tuner.workers

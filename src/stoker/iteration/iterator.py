@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from multiprocessing import util
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from stoker import torch_private
 from stoker.iteration.epochs import Epochs
+from stoker.iteration.meter import LoopClock
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 
@@ -22,7 +22,7 @@ class Iterator:
     """Only a handle: workers stop when it is dropped, even if a traceback still holds the rest."""
 
     def __init__(self, loader: DataLoader[Any], settings: Settings, record: Record) -> None:
-        self._epochs = _TimedEpochs(settings, record)
+        self._epochs, self._clock = Epochs(settings, record), LoopClock(record.meter)
         # Unlike atexit, this runs before multiprocessing joins its children, and never in a fork.
         util.Finalize(self, self._epochs.close, exitpriority=20)
         try:
@@ -35,23 +35,35 @@ class Iterator:
         return self
 
     def __len__(self) -> int:
-        return len(self._epochs.settings.sampler)
+        return len(self._epochs.settings.sampling.sampler)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader iterator cannot be pickled.")
 
     def __next__(self) -> Any:
-        epochs = self._epochs
+        epochs, clock, delivered = self._epochs, self._clock, False
+        clock.enter(new_epoch=False)
+        starting = not epochs.yielded
         try:
-            if not torch_private.profiler_is_on():
-                return epochs.timed_next()
-            with torch.autograd.profiler.record_function(_PROFILER_RANGE):
-                return epochs.timed_next()
+            if torch_private.profiler_is_on():
+                with torch.autograd.profiler.record_function(_PROFILER_RANGE):
+                    batch = epochs.next()
+            else:
+                batch = epochs.next()
+            delivered = True
         finally:
             del self
+            clock.leave(starting=starting, delivered=delivered)
+        if epochs.bar is not None:
+            epochs.bar.advance()
+        return batch
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        self._epochs.timed_start(torch_private.length_told(loader))
+        self._clock.enter(new_epoch=True)
+        try:
+            self._epochs.start(torch_private.length_told(loader))
+        finally:
+            self._clock.leave(starting=True, delivered=False)
 
     @property
     def _workers(self) -> Sequence[Any]:
@@ -59,45 +71,3 @@ class Iterator:
 
     def _shutdown_workers(self) -> None:
         self._epochs.close()
-
-
-class _TimedEpochs(Epochs):
-    """Tells the meter how the loop's time divides."""
-
-    _left_at: float | None = None  # None unless the last call gave a batch
-
-    def timed_start(self, length_told: int | None) -> None:
-        meter, began = self._record.meter, time.monotonic()
-        if meter.observer is not None:
-            meter.observer.entered(began, new_epoch=True)
-        try:
-            self.start(length_told)
-        finally:
-            now, self._left_at = time.monotonic(), None
-            meter.startup += now - began
-            if meter.observer is not None:
-                meter.observer.left(now, delivered=False)
-
-    def timed_next(self) -> Any:
-        meter, began, delivered = self._record.meter, time.monotonic(), False
-        if self._left_at is not None:
-            meter.step += began - self._left_at
-        if meter.observer is not None:
-            meter.observer.entered(began, new_epoch=False)
-        under_way, transforming = self.yielded, meter.batch_transform
-        try:
-            batch = self.next()
-            delivered = True
-            return batch
-        finally:
-            now = time.monotonic()
-            waited = now - began - (meter.batch_transform - transforming)
-            if under_way:
-                meter.wait += waited
-            else:
-                meter.startup += waited
-            self._left_at = now if delivered else None
-            if meter.observer is not None:
-                meter.observer.left(now, delivered=delivered)
-            if delivered and self._bar is not None:
-                self._bar.advance()

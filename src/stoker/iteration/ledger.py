@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from stoker import ranks
 from stoker.errors import show
 from stoker.fetching.job import Dropped, Job
 from stoker.iteration.record import Record
@@ -26,7 +25,7 @@ class ErrorLedger:
                 errors.setdefault(show(key), key)
             if self._count > job.max_errors:
                 raise failure.prefixed(
-                    f"{ranks.label()}Sample {show(key)} is one more than "
+                    f"Sample {show(key)} is one more than "
                     f"max_errors={job.max_errors} allows in an epoch. "
                     "loader.stats().errors lists them.\n"
                 ).rebuild()

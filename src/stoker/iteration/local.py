@@ -9,10 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stoker import ranks
 from stoker.audit import generators, provisions
 from stoker.audit.scene import Scene
-from stoker.errors import add_note
 from stoker.fetching import progress, random_state, tensor_dataset
 from stoker.fetching.fetcher import Setting
 from stoker.fetching.job import EndOfStream, Order
@@ -43,7 +41,7 @@ class LocalFeed:
         kind = StreamFetcher if job.is_stream else MapFetcher
         setting = Setting(self._cells, "in the training process", event_loops=record.event_loops)
         setting = replace(setting, first_threads=record.meter.threads)
-        self._keeper = None
+        self._draw_keeper = None
         if job.caps_native_threads and not tensor_dataset.applies_to(job):
             build_copies = provisions.copy_builder(job)
             setting = replace(setting, prepare_thread=build_copies)
@@ -51,7 +49,7 @@ class LocalFeed:
                 build_copies()
                 scene = Scene(job, loads_here=True)
                 setting = replace(setting, seeder=provisions.make_seeder(scene))
-                self._keeper = provisions.DrawKeeper(scene)
+                self._draw_keeper = provisions.DrawKeeper(scene)
         if job.is_stream:
             own = generators.own_generators(Scene(job, loads_here=True).nodes)
             self._recorder = random_state.Recorder(own)
@@ -110,9 +108,9 @@ class LocalFeed:
     def _page_turner(self) -> Callable[[], object] | None:
         if not isinstance(fetcher := self._fetcher, StreamFetcher):
             return None
-        anchor = fetcher.anchor()
-        draws = {} if anchor is None else self._recorder.changes()
-        return functools.partial(self._mark.pages[0].advance, draws, fetcher.drawn, anchor)
+        step = fetcher.step()
+        draws = {} if step.anchor is None else self._recorder.changes()
+        return functools.partial(self._mark.pages[0].advance, draws, step)
 
     def next(self) -> Any:
         fetcher, order = self._fetcher, self._orders.pull()
@@ -120,8 +118,8 @@ class LocalFeed:
             raise StopIteration
         self._cells[TASK] += 1
         self._watchdog.watch(order)
-        if self._keeper is not None:
-            self._keeper.save()
+        if self._draw_keeper is not None:
+            self._draw_keeper.save()
         cpu_began = None if fetcher.stopwatch.times is None else time.process_time()
         began = time.monotonic()
         try:
@@ -133,15 +131,13 @@ class LocalFeed:
             self._mark.pages[0].ran_out = True
             mistakes.check_stream_length(self._settings.job, fetcher.drawn, self._record)
             raise StopIteration from None
-        except Exception as error:
+        except Exception:
             self._mark.due = order, self._page_turner()
-            if self._settings.job.has_peers:
-                add_note(error, f"Raised on rank {ranks.current().own}.")
             raise
         finally:
             self._cells[PHASE] = Phase.IDLE
-            if self._keeper is not None:
-                self._keeper.restore()
+            if self._draw_keeper is not None:
+                self._draw_keeper.restore()
             dropped = fetcher.dropped
             fetcher.forget()
             if dropped:
@@ -152,16 +148,13 @@ class LocalFeed:
     def _measure(self, order: Order, began: float, cpu_began: float | None) -> None:
         seconds, meter, fetcher = time.monotonic() - began, self._record.meter, self._fetcher
         meter.samples += len(fetcher.keys)
-        if cpu_began is None:  # too quick to be worth more, and so not waiting for anything
-            meter.busy += seconds
-            meter.cpu += seconds
-            meter.collate += fetcher.stopwatch.collate_seconds
+        if cpu_began is None:
+            meter.worked_briefly(seconds, fetcher.stopwatch.collate_seconds)
             fetcher.stopwatch.earn(seconds)
             return
         cpu = time.process_time() - cpu_began
         timing = fetcher.lap(began, seconds)
-        key_at = int if self._settings.job.is_stream else order.key_at
-        meter.worked(self._where, seconds, cpu, timing, key_at)
+        meter.worked(self._where, seconds, cpu, timing, self._settings.job.key_finder(order))
 
     def close(self) -> None:
         self._watchdog.stop()

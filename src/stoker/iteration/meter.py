@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,12 @@ class Meter:
             work = Work(*where, timing.began, seconds, cpu, *stages, timing.samples, size, times)
             self.observer.worked(work)
 
+    def worked_briefly(self, seconds: float, collate_seconds: float) -> None:
+        """Too quick to be worth more timing, and so not waiting for anything."""
+        self.busy += seconds
+        self.cpu += seconds
+        self.collate += collate_seconds
+
     def _rank(self, sample: SlowSample) -> None:
         """A sample that is slow in every epoch is listed once."""
         ranked = sorted([*self.slowest, sample], key=lambda entry: -entry.seconds)
@@ -72,3 +79,32 @@ class Meter:
             name = entry.index if isinstance(entry.index, int) else show(entry.index)
             first_of_each.setdefault(name, entry)
         self.slowest = list(first_of_each.values())[:_SLOWEST_KEPT]
+
+
+class LoopClock:
+    """Tells the meter how the time of one iterator's loop divides."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._entered_at = self._transforming_before = 0.0
+        self._left_at: float | None = None  # None unless the last call gave a batch
+
+    def enter(self, *, new_epoch: bool) -> None:
+        meter = self._meter
+        now = self._entered_at = time.monotonic()
+        self._transforming_before = meter.batch_transform
+        if self._left_at is not None and not new_epoch:
+            meter.step += now - self._left_at
+        if meter.observer is not None:
+            meter.observer.entered(now, new_epoch=new_epoch)
+
+    def leave(self, *, starting: bool, delivered: bool) -> None:
+        meter, now = self._meter, time.monotonic()
+        waited = now - self._entered_at - (meter.batch_transform - self._transforming_before)
+        if starting:
+            meter.startup += waited
+        else:
+            meter.wait += waited
+        self._left_at = now if delivered else None
+        if meter.observer is not None:
+            meter.observer.left(now, delivered=delivered)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from torch.utils.data import DistributedSampler
 
@@ -14,6 +13,7 @@ from stoker.audit.rules import SPLIT_BY_WORKER
 from stoker.fetching.job import Job, length_of
 from stoker.iteration.record import Record
 from stoker.rank_sampler import RankSampler
+from stoker.resume.sampling import Sampling
 from stoker.scheduling.repeats import Repeats
 
 _SPLIT_THE_STREAM = (
@@ -110,11 +110,11 @@ def check_stream_length(job: Job, drawn: int, record: Record) -> None:
         )
 
 
-def check_shuffle(sampler: Any, record: Record) -> tuple[int, int] | None:
+def check_shuffle(sampling: Sampling, record: Record) -> tuple[int, int] | None:
     """Returns the state to remember if this epoch runs to its end. A peek proves nothing."""
-    while not isinstance(sampler, DistributedSampler) and hasattr(sampler, "sampler"):
-        sampler = sampler.sampler
-    if not isinstance(sampler, DistributedSampler) or not sampler.shuffle:
+    splitting = (one for one in reversed(sampling.chain) if isinstance(one, DistributedSampler))
+    sampler = next(splitting, None)
+    if sampler is None or not getattr(sampler, "shuffle", False):
         return None
     if isinstance(sampler, RankSampler):  # it moves on by itself
         return None

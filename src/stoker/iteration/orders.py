@@ -7,17 +7,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch.utils.data import (
-    BatchSampler,
-    DistributedSampler,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-)
-
 from stoker.fetching.job import Job, Order
-from stoker.rank_sampler import RankSampler
 from stoker.resume.pulls import Pulls
+from stoker.resume.sampling import Sampling
 
 _RECENT_KEYS = 256
 _FEWEST_SPARES = 32
@@ -26,7 +18,7 @@ _FEWEST_SPARES = 32
 class Orders:
     """One epoch's. A sampler's error is raised at its turn, and the sampler is asked again."""
 
-    def __init__(self, job: Job, sampler: Any, pulls: Pulls, seed: int) -> None:
+    def __init__(self, job: Job, sampling: Sampling, pulls: Pulls, seed: int) -> None:
         self._job = job
         self._pulls = pulls
         self._pending, self._so_far = pulls.trail.pending, pulls.trail.so_far
@@ -35,7 +27,7 @@ class Orders:
         self._returned: deque[Order] = deque()
         self._is_stream = job.is_stream
         self._needs_spares = job.on_error != "raise" and not job.is_stream
-        self._all_keys = _keys_of(sampler, batched=job.batched) if self._needs_spares else None
+        self._all_keys = sampling.all_keys() if self._needs_spares else None
         self._recent: deque[Any] = deque(maxlen=_RECENT_KEYS)
         self._ahead: deque[Sequence[Any]] = deque()
 
@@ -113,18 +105,3 @@ class Orders:
         if self._needs_spares and self._all_keys is None:
             self._recent.extend(keys)
         return keys
-
-
-def _keys_of(sampler: Any, *, batched: bool) -> Sequence[Any] | None:
-    """Every key that a sampler can give, where that is known and cheap to send."""
-    if batched and type(sampler) is BatchSampler:
-        sampler = sampler.sampler
-    if type(sampler) in (RandomSampler, SequentialSampler):
-        return range(len(sampler.data_source))
-    if isinstance(sampler, RankSampler) and type(sampler).__module__.startswith("stoker."):
-        return range(sampler._shape()["records"])
-    if type(sampler) is DistributedSampler:
-        return range(len(sampler.dataset))  # type: ignore[arg-type]
-    if type(sampler) is SubsetRandomSampler and isinstance(sampler.indices, range):
-        return sampler.indices
-    return None

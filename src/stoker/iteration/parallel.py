@@ -84,27 +84,14 @@ class ParallelFeed:
         self._batches: dict[int, Batch] = {}
         self._observations: deque[tuple[int, Evidence, bool]] = deque()
         self._window = Window(1, 0, in_order=True)
-        self._in_first_epoch = True
-        self._closed = self._delivered = self._sampler_ended = False
-        self._ending = "its workers were shut down"
+        self._orders: Orders | None = None  # until the first epoch
+        self._sampler_ended = False
+        self._closed = ""  # why
         self._disturbed = False  # a wait was cut short, so a worker may be stuck
-        record.started(len(seats), ladder.method, self._why_so_started())
+        record.started(len(seats), ladder.method, ladder.reason)
         for repair in ladder.repairs:
             if repair.what:
                 record.note_repair(repair.what)
-
-    def _why_so_started(self) -> str:
-        if self._settings.job.executor == "ray":
-            return 'executor="ray" was given.'
-        if self._ladder.hazard is not None:
-            return f"There is one worker, because {self._ladder.hazard.problem}."
-        if self._record.lessons.fork_fails:
-            return "Forked workers deadlocked, or could not use CUDA."
-        if self._record.lessons.pickling_fails:
-            return "The dataset cannot be pickled, as multiprocessing's default here would need."
-        if self._settings.context is not None:
-            return "multiprocessing_context was given."
-        return "That is multiprocessing's default here, and so torch's."
 
     @property
     def _size(self) -> int:
@@ -113,6 +100,10 @@ class ParallelFeed:
     @property
     def _most_batches(self) -> int:
         return self._size
+
+    @property
+    def _delivered(self) -> bool:
+        return self._mark.batches > 0 or self._mark.due is not None
 
     @property
     def processes(self) -> Sequence[Any]:
@@ -143,14 +134,14 @@ class ParallelFeed:
 
     def _on_restart(self) -> None:
         self._record.restarts += 1
-        self._record.started(len(self._pool.seats), self._ladder.method, self._why_so_started())
+        self._record.started(len(self._pool.seats), self._ladder.method, self._ladder.reason)
 
     def _page_turner(self, batch: Batch) -> Callable[[], object] | None:
         return None
 
     def start_epoch(self, orders: Orders, mark: Bookmark) -> None:
-        self._orders = orders
-        if not self._in_first_epoch:
+        earlier, self._orders = self._orders, orders
+        if earlier is not None:
             self._supervisor.start_waiting()
             self._sampler_ended = True
             self._abandon_epoch()
@@ -161,8 +152,7 @@ class ParallelFeed:
         self._window = self._new_window()
         self._ledger = ErrorLedger(self._settings.job, self._record)
         self._owed = self._size
-        self._in_first_epoch = self._sampler_ended = self._disturbed = False
-        self._delivered = mark.batches > 0
+        self._sampler_ended = self._disturbed = False
         self._refill(loop_is_waiting=False)
 
     def next(self) -> Any:
@@ -172,8 +162,7 @@ class ParallelFeed:
         except (KeyboardInterrupt, SystemExit) as error:
             # Anywhere but in the wait, it may have torn a message in two.
             if not self._interrupted_in_wait:
-                self._ending = f"it was ended by {type(error).__name__}"
-                self.close()
+                self.close(f"it was ended by {type(error).__name__}")
             raise
 
     def _next(self) -> Any:
@@ -181,7 +170,7 @@ class ParallelFeed:
         if self._closed:
             if self._sampler_ended and not window:
                 raise StopIteration
-            raise RuntimeError(f"This DataLoader iterator cannot go on: {self._ending}.")
+            raise RuntimeError(f"This DataLoader iterator cannot go on: {self._closed}.")
         self._supervisor.start_waiting()
         if window.has_next:
             self._pump(wait=False)
@@ -195,7 +184,7 @@ class ParallelFeed:
             if not window.has_next:
                 self._pump(wait=True)
         self._budget.release(number)
-        batch, self._delivered = self._batches.pop(number), True
+        batch = self._batches.pop(number)
         try:
             self._mark.due = batch.order, self._page_turner(batch)
             self._stage([batch, *itertools.islice(self._batches.values(), _STAGED_AHEAD)])
@@ -215,6 +204,7 @@ class ParallelFeed:
             self._dispatch(loop_is_waiting=loop_is_waiting)
 
     def _pull(self) -> None:
+        assert self._orders is not None
         order = self._orders.pull() if self._window.has_workers else None
         self._sampler_ended = order is None
         if order is not None:
@@ -238,7 +228,7 @@ class ParallelFeed:
         self._pool.flush()
 
     def _pump(self, *, wait: bool) -> None:
-        supervisor, restarts = self._supervisor, self._record.restarts
+        supervisor = self._supervisor
         try:
             ready = self._pool.wait(supervisor.time_to_next_check() if wait else 0)
         except BaseException:
@@ -260,17 +250,13 @@ class ParallelFeed:
             raise RuntimeError(ranks.label() + str(error)) from None
         except BaseException as error:
             # Messages may be half handled, and waiting for one that was lost would be a hang.
-            self._ending = f"it was ended by {type(error).__name__}: {error}"
             self._give_up(error)
-            if type(error) is RuntimeError and (label := ranks.label()):
-                error.args = (f"{label}{error}",)
+            if type(error) is RuntimeError:  # the supervisor's report
+                error.args = (f"{ranks.label()}{error}",)
             raise
         finally:
             while supervisor.warnings:
-                message = supervisor.warnings.pop(0)
-                self._record.warn(
-                    "stall" if restarts == self._record.restarts else "restart", message
-                )
+                self._record.warn(*supervisor.warnings.pop(0))
         while self._observations:
             worker, evidence, ended = self._observations.popleft()
             self._comparison.add(worker, evidence, ended=ended)
@@ -278,7 +264,7 @@ class ParallelFeed:
     def _measure(self, arrival: Arrival) -> None:
         result, seat, order = arrival.result, arrival.seat, arrival.task.order
         timing = result.timing._replace(samples=0) if order.gathered else result.timing
-        key_at = int if self._settings.job.is_stream else order.key_at
+        key_at = self._settings.job.key_finder(order)
         where = seat.identity.id, seat.worker.pid
         meter = self._record.meter
         meter.worked(where, result.seconds, result.cpu_seconds, timing, key_at, arrival.size)
@@ -288,8 +274,9 @@ class ParallelFeed:
         would_replay = self._delivered and (
             self._settings.job.is_stream or any(seat.has_cursor for seat in self._pool.seats)
         )
+        assert self._orders is not None
         abandoning = self._orders.untouched
-        self.close()
+        self.close(f"it was ended by {type(error).__name__}: {error}")
         if isinstance(error, WorkersUnusable):
             self._record.lessons.workers_fail = True
             if would_replay and not abandoning:
@@ -334,7 +321,7 @@ class ParallelFeed:
         if batch.dropped:
             self._ledger.charge(batch.dropped)
         if batch.failure is not None:
-            raise batch.failure.prefixed(ranks.label()).rebuild()
+            raise batch.failure.rebuild()
         self._record.meter.samples += batch.samples
         if self._stager is not None and batch.staged is not None:
             return self._stager.finish(batch.staged)
@@ -350,10 +337,10 @@ class ParallelFeed:
         self._budget.release(number)
         self._release(self._batches.pop(number))
 
-    def close(self) -> None:
+    def close(self, why: str = "its workers were shut down") -> None:
         if self._closed:
             return
-        self._closed = True
+        self._closed = why
         complete = self._sampler_ended and not self._window
         if self._stager is not None:
             self._stager.close()

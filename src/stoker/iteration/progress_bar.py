@@ -55,7 +55,7 @@ class ProgressBar:
 
 def _batches(settings: Settings) -> int | None:
     if not settings.job.is_stream:
-        return length_of(settings.sampler)
+        return length_of(settings.sampling.sampler)
     length, size = length_of(settings.job.dataset), settings.sampling.batch_size or 1
     if length is None:
         return None

@@ -41,6 +41,7 @@ class Record:
         self._last_sizes: list[int] = []
         self._next_weighing = 0.0
         self._warned: set[str] = set()
+        self._repairs: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a loader starts with a clean record."""
@@ -57,8 +58,8 @@ class Record:
         warn(message)
 
     def note_repair(self, what: str) -> None:
-        if what not in self._warned and len(self._warned) < _MOST_REPAIRS_NOTED:
-            self._warned.add(what)
+        if what not in self._repairs and len(self._repairs) < _MOST_REPAIRS_NOTED:
+            self._repairs.add(what)
             log.info("%s", what)
             if self.meter.observer is not None:
                 self.meter.observer.noted("repair", what)

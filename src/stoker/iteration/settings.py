@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.fetching.job import Job
 from stoker.iteration.staging import Stage
-from stoker.resume.sampling import Sampling
+from stoker.resume.subject import Subject
 from stoker.workers.supervisor import Limits
 
 
 @dataclass(frozen=True)
-class Settings:
-    job: Job
-    sampling: Sampling
-    sampler: Any  # the batch sampler, if there is batching
-    generator: Any
-    workers: int
-    auto_workers: bool  # their number changes while they run
+class Settings(Subject):
     prefetch: int
-    persistent: bool
     in_order: bool
     context: Any
     stage: Stage | None
-    batch_transform: Callable[[Any], Any] | None
     memory_limit: int | None
     progress: bool
     limits: Limits
+
+    @property
+    def scales(self) -> bool:
+        """Whether the number of workers changes while they run."""
+        return self.auto_workers and self.job.by_sample and self.job.executor == "local"

@@ -9,10 +9,11 @@ from typing import Any
 
 from stoker.fetching.job import Order
 from stoker.fetching.protocol import Snapshot
-from stoker.fetching.stream import Anchor, StreamPlace
+from stoker.fetching.stream import Anchor, StreamPlace, StreamStep
 from stoker.resume.pulls import Trail
 from stoker.resume.state import Draws, Loading, State
 from stoker.transport import packing
+from stoker.workers.arguments import Heritage
 
 
 @dataclass
@@ -25,14 +26,20 @@ class Page:
     problem: str = ""  # why the stream's state_dict() gave nothing
     ran_out: bool = False
 
-    def advance(self, draws: Draws, drawn: int, anchor: Anchor | str | None) -> None:
+    def advance(self, draws: Draws, step: StreamStep | None) -> None:
         self.draws.update(draws)
-        if isinstance(anchor, str):
-            self.problem = anchor
-        if isinstance(anchor, Anchor):
-            self.stream = StreamPlace(drawn, anchor, dict(self.draws), self.stream.batches + 1)
-        elif drawn:
-            self.stream = self.stream._replace(drawn=drawn, batches=self.stream.batches + 1)
+        if step is None:
+            return
+        self.problem, batches = step.problem or self.problem, self.stream.batches + 1
+        if step.anchor is not None:
+            self.stream = StreamPlace(step.drawn, step.anchor, dict(self.draws), batches)
+        elif step.drawn:
+            self.stream = self.stream._replace(drawn=step.drawn, batches=batches)
+
+    def heritage(self, *, is_stream: bool) -> Heritage:
+        """For the worker that goes on from here."""
+        stream = self.stream if is_stream else None
+        return Heritage(dict(self.draws), dict(self.late_generators), stream)
 
     def copy(self) -> Page:
         return replace(self, draws=dict(self.draws), late_generators=dict(self.late_generators))

@@ -4,51 +4,24 @@ from __future__ import annotations
 
 import copy
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import Subset
 
-from stoker import ranks
 from stoker.audit import generators
 from stoker.audit.scene import Scene
 from stoker.errors import warn
 from stoker.fetching import protocol
-from stoker.fetching.job import Job, length_of
-from stoker.resume import adaptation, deals, envelope, pulls
+from stoker.fetching.job import Job
+from stoker.resume import adaptation, deals, envelope
 from stoker.resume.adaptation import Resumption
 from stoker.resume.bookmark import Bookmark
 from stoker.resume.sampling import Sampling
-from stoker.resume.state import Shape, State
+from stoker.resume.state import State
+from stoker.resume.subject import Subject
 
 _QUICK_WALK = 0.002  # seconds
 _MOST_OF_THE_TIME = 0.02
-
-
-class Subject(NamedTuple):
-    """The loader, as far as a checkpoint is concerned."""
-
-    job: Job
-    sampling: Sampling
-    workers: int
-    auto_workers: bool
-    persistent: bool
-    has_batch_transform: bool  # which may draw from any global generator
-
-    def shape(self) -> Shape:
-        job, sampling = self.job, self.sampling
-        return Shape(
-            job.is_stream,
-            length_of(job.dataset),
-            _subset_digest(job.dataset),
-            sampling.name,
-            None if job.is_stream else length_of(sampling.sampler),
-            sampling.batch_size,
-            sampling.drop_last,
-            job.by_sample,
-            self.workers,
-            *(sampling.split() or ranks.current()),
-        )
 
 
 class Keeper:
@@ -85,6 +58,7 @@ class Keeper:
             return copy.deepcopy(self._stored)
         job, sampling, mark = subject.job, subject.sampling, self.bookmark
         workers = subject.workers if mark is None else mark.workers
+        runs_users_code = subject.batch_transform is not None or not (workers or job.by_sample)
         state = State(
             subject.shape(),
             epoch=0,
@@ -92,9 +66,7 @@ class Keeper:
             opening=sampling.opening() if mark is None or _is_over(mark) else mark.trail.opening,
             within=None,
             base_seed=None,
-            draws=sampling.draws(
-                all_globals=subject.has_batch_transform or not (workers or job.by_sample)
-            ),
+            draws=sampling.draws(all_globals=runs_users_code),
             origins=self.origins(sampling),
             dataset_generators={} if job.by_sample else self._dataset_generators(job, workers),
             workers=workers,
@@ -183,11 +155,3 @@ def _has_nothing_left(state: State, sampling: Sampling) -> bool:
     drawn = sum(loading.drawn for loading in state.loadings)
     dropped = (shape.batch_size or 1) - 1 if shape.drop_last else 0
     return shape.length is not None and 0 <= shape.length - drawn <= dropped
-
-
-def _subset_digest(dataset: Any) -> int | None:
-    if not isinstance(dataset, Subset):
-        return None
-    return pulls.digest(
-        [int(index) for index in dataset.indices[:64] if hasattr(index, "__index__")]
-    )

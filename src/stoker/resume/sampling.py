@@ -8,6 +8,7 @@ import pickle
 import re
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class Sampling:
         `baseline` is the loader's, and keeps the sampler's attributes as they were first seen.
         """
         is_stream, self._baseline = stream is not None, baseline
-        self.sampler, self._generator = sampler, generator
+        self.sampler, self.generator = sampler, generator
         self.batched, self.is_stream = batched, is_stream
         self.batches_core = batched and type(sampler) is data.BatchSampler
         self.core = sampler.sampler if self.batches_core else sampler
@@ -87,6 +88,19 @@ class Sampling:
     def drop_last(self) -> bool:
         return self.batched and bool(_attributes(self.sampler).get("drop_last"))
 
+    def all_keys(self) -> Sequence[Any] | None:
+        """Every key that it can give, where that is known and cheap to send."""
+        core, kind = self.core, type(self.core)
+        if kind in (data.RandomSampler, data.SequentialSampler):
+            return range(len(core.data_source))
+        if isinstance(core, RankSampler) and kind.__module__.startswith("stoker."):
+            return range(core._shape()["records"])
+        if kind is data.DistributedSampler:
+            return range(len(core.dataset))
+        if kind is data.SubsetRandomSampler and isinstance(core.indices, range):
+            return core.indices
+        return None
+
     def split(self) -> ranks.Ranks | None:
         """The rank whose share it gives, if it splits by rank."""
         for member in self.chain[::-1]:
@@ -102,12 +116,12 @@ class Sampling:
         found = random_state.global_generators()
         if self.is_known and not all_globals:
             shuffles = type(self.core) in _SHUFFLING and self.core.generator is None
-            found = {_TORCH: found[_TORCH]} if shuffles or self._generator is None else {}
-        if self._generator is not None:
-            found["generator"] = self._generator
+            found = {_TORCH: found[_TORCH]} if shuffles or self.generator is None else {}
+        if self.generator is not None:
+            found["generator"] = self.generator
         for depth, member in enumerate(self.chain):
             for name, value in _attributes(member).items():
-                if random_state.is_generator(value) and value is not self._generator:
+                if random_state.is_generator(value) and value is not self.generator:
                     found[f"sampler {depth}.{name}"] = value
         return found
 

@@ -80,6 +80,21 @@ class Ladder:
         return "spawn" if gave_up_forking else self._usual_method
 
     @property
+    def reason(self) -> str:
+        """Why workers start as they do."""
+        if self._crew is not None:
+            return 'executor="ray" was given.'
+        if self.hazard is not None:
+            return f"There is one worker, because {self.hazard.problem}."
+        if self._lessons.fork_fails:
+            return "Forked workers deadlocked, or could not use CUDA."
+        if self._lessons.pickling_fails:
+            return "The dataset cannot be pickled, as multiprocessing's default here would need."
+        if self._explicit:
+            return "multiprocessing_context was given."
+        return "That is multiprocessing's default here, and so torch's."
+
+    @property
     def repairs(self) -> tuple[Repair, ...]:
         return self._audit.repairs if self.method == "fork" else ()
 

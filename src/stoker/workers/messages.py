@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stoker.audit.evidence import Evidence
 from stoker.failure import Failure
 from stoker.fetching.job import Dropped
-from stoker.fetching.stream import Anchor
+from stoker.fetching.stream import StreamStep
 from stoker.fetching.timing import Timing
 from stoker.transport.packing import Packed
 from stoker.transport.slab import SlabId
@@ -71,10 +71,9 @@ class Result(NamedTuple):
     outcome: Packed | Failure | None  # None: the stream has ended, or a part cannot be sent
     slab: SlabUse | None
     dropped: list[Dropped]
-    drawn: int  # samples that a stream has given in this epoch
+    stream: StreamStep | None
     random_states: dict[str, Any]  # of the generators that moved
     evidence: Evidence | None
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     timing: Timing = Timing()
-    anchor: Anchor | str | None = None

@@ -23,7 +23,7 @@ from stoker.fetching.fetcher import Fetcher, Setting
 from stoker.fetching.job import EndOfStream, Order
 from stoker.fetching.map_style import MapFetcher
 from stoker.fetching.progress import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
-from stoker.fetching.stream import StreamFetcher, StreamPlace
+from stoker.fetching.stream import StreamFetcher, StreamPlace, StreamStep
 from stoker.system import lifeline, memory
 from stoker.transport import packing
 from stoker.transport.arena import Arena
@@ -184,7 +184,7 @@ class _Server:
     def _answer(self, load: Load) -> Result:
         failure, self._stream_failure = self._broken or self._stream_failure, None
         if failure is not None:
-            return Result(load.task, failure, None, [], 0, {}, None)
+            return Result(load.task, failure, None, [], None, {}, None)
         fetcher = self._fetcher
         began, cpu_began = time.monotonic(), time.process_time()
         self._pack_seconds = 0.0
@@ -207,13 +207,13 @@ class _Server:
         use = None
         if (slab := arena.slab) is not None:
             use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
-        drawn, anchor = 0, None
+        step = None
         if isinstance(fetcher, StreamFetcher):
-            drawn, anchor = fetcher.drawn, None if outcome is None else fetcher.anchor()
+            step = StreamStep(fetcher.drawn) if outcome is None else fetcher.step()
         states = self._recorder.changes() if self._remembers_draws else {}
         seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
         return Result(
-            load.task, outcome, use, dropped, drawn, states, evidence, seconds, cpu, timing, anchor
+            load.task, outcome, use, dropped, step, states, evidence, seconds, cpu, timing
         )
 
     def _timed(

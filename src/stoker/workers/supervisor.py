@@ -31,6 +31,11 @@ _SAME_DRAWS = (
     "The epoch goes on with the same batches and random draws; "
     "any other state in that worker starts again."
 )
+_NOW_FRESH = (
+    "This loader's workers now start as fresh interpreters, which takes longer; "
+    "persistent_workers=True does it only once. They get the globals that the dataset's code "
+    "names, but no other change to a module."
+)
 _REFUSALS = {
     Verdict.FAIL_REPLAY: "It is not replaced: a new worker would repeat records already given.",
     Verdict.FAIL_SAMPLE: 'This sample failed twice. To leave it out, pass on_error="skip".',
@@ -69,7 +74,8 @@ class Supervisor:
         self._interval = check_interval(limits.timeout, limits.stall_warning)
         self._next_check = time.monotonic() + self._interval
         self._waiting_since = 0.0
-        self.warnings: list[str] = []  # for the owner to give, as one may be raised as an error
+        # Topics and messages, for the owner to give, as one may be raised as an error.
+        self.warnings: list[tuple[str, str]] = []
         self.start_epoch()
 
     def start_epoch(self) -> None:
@@ -161,9 +167,7 @@ class Supervisor:
             self._losses[death.lost_with] = time.monotonic()
             if (verdict := self._recovery.decide(fault)) in _REFUSALS:
                 raise RuntimeError(f"{report}\n{_REFUSALS[verdict]}")
-            self.warnings.append(
-                f"{report}\nIt is replaced, as is any other worker lost there. {_SAME_DRAWS}"
-            )
+            self._note_restart(report, "It is replaced, as is any other worker lost there.")
         self._replace(seat, fresh=False)
 
     @staticmethod
@@ -192,10 +196,11 @@ class Supervisor:
         if watch.stalled >= _RESUME_AFTER and not watch.resumed and worker.is_suspended():
             watch.resumed = True
             worker.signal(signal.SIGCONT)
-            self.warnings.append(f"{self._stall_report(seat, suspended=True)} It was sent SIGCONT.")
+            report = self._stall_report(seat, suspended=True)
+            self.warnings.append(("stall", f"{report} It was sent SIGCONT."))
         elif watch.clock.report_due(watch.stalled):
             closing = "The loader keeps waiting. Set timeout= to raise, or a longer stall_warning=."
-            self.warnings.append(f"{self._stall_report(seat)}\n{closing}")
+            self.warnings.append(("stall", f"{self._stall_report(seat)}\n{closing}"))
 
     def check_timeout(self) -> None:
         """Called when a wait has brought nothing."""
@@ -301,11 +306,7 @@ class Supervisor:
                 self._recovery.fresh_is_possible = False
                 verdict = self._recovery.decide(fault)
             else:
-                self.warnings.append(
-                    f"{report}\nThis loader's workers now start as fresh interpreters, which takes "
-                    f"longer; persistent_workers=True does it only once. They get the globals that "
-                    f"the dataset's code names, but no other change to a module. {_SAME_DRAWS}"
-                )
+                self._note_restart(report, _NOW_FRESH)
                 return
         if verdict is Verdict.GO_LOCAL:
             raise WorkersUnusable(report)
@@ -318,7 +319,10 @@ class Supervisor:
             self._amend(task, verdict, activity.position, report)
         self._replace(seat, fresh=False)
         if verdict is not Verdict.DROP_SAMPLE:
-            self.warnings.append(f"{report}\nThe worker was replaced. {_SAME_DRAWS}")
+            self._note_restart(report, "The worker was replaced.")
+
+    def _note_restart(self, report: str, remedy: str) -> None:
+        self.warnings.append(("restart", f"{report}\n{remedy} {_SAME_DRAWS}"))
 
     def _amend(self, task: Task, verdict: Verdict, position: int, report: str) -> None:
         if verdict is Verdict.READ_ONE_BY_ONE:

@@ -1,0 +1,56 @@
+"""One epoch: its orders and its bookmark, new or replayed from a checkpoint."""
+
+from __future__ import annotations
+
+import time
+
+from stoker import ranks
+from stoker.iteration import mistakes
+from stoker.iteration.orders import Orders
+from stoker.iteration.record import Record
+from stoker.resume.adaptation import Resumption
+from stoker.resume.bookmark import Bookmark
+from stoker.resume.deals import any_left
+from stoker.resume.pulls import Pulls, Trail
+from stoker.resume.subject import Subject
+from stoker.scheduling import seeds
+
+
+class Epoch:
+    def __init__(self, subject: Subject, record: Record, pulls: Pulls, base_seed: int) -> None:
+        seed = seeds.epoch_seed(base_seed, record.epochs, *ranks.current())
+        self.orders = Orders(subject.job, subject.sampling, pulls, seed)
+        self.mark = Bookmark(record.epochs, base_seed, pulls.trail)
+        self.shuffle = mistakes.check_shuffle(subject.sampling, record)
+        self.began = time.monotonic()
+        self.counters_for_next: dict[tuple[int, str], int] | None = None
+        """Set if a resumed epoch may have nothing left: what the script gave set_epoch()."""
+        record.epochs += 1
+
+
+def replay(subject: Subject, record: Record, resumption: Resumption, *, undisturbed: bool) -> Epoch:
+    """Runs the sampler up to the checkpoint, and leaves the generators as that found them.
+
+    `undisturbed`: no other loader has drawn from them since the state was loaded.
+    """
+    sampling, state = subject.sampling, resumption.state
+    within = state.within
+    assert within is not None and state.base_seed is not None
+    draws = {**sampling.draws(all_globals=True), **(state.draws if undisturbed else {})}
+    counters, deal = sampling.epochs(), within.deal
+    delivered = min(within.pending, default=within.given)
+
+    epoch = Epoch(subject, record, Pulls(sampling, Trail(state.opening, within)), state.base_seed)
+    if not (subject.job.is_stream or epoch.orders.catch_up()):
+        mistakes.warn_of_other_order(record)
+    if deal is not None and sampling.core._upcoming()[0] <= deal.epoch:
+        sampling.core._use_up(deal.epoch)
+    epoch.mark.batches, epoch.mark.turn = state.batches, state.turn
+    sampling.set_draws(draws)
+
+    if deal is not None:
+        # A rank may have nothing left of an epoch that others have yet to finish.
+        epoch.counters_for_next = None if any_left(sampling, deal, delivered) else {}
+    elif state.batches or resumption.discard:
+        epoch.counters_for_next = dict(counters.items() - state.opening.epochs.items())
+    return epoch

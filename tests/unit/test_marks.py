@@ -1,0 +1,27 @@
+import random
+
+import numpy as np
+import pytest
+
+from stoker.fetching import random_state, twisters
+
+
+@pytest.mark.parametrize("raw", [True, False], ids=["raw bytes", "unknown layout"])
+@pytest.mark.parametrize(
+    ("generator", "draw"),
+    [
+        (random, random.random),
+        (random, lambda: random.gauss(0, 1)),
+        (np.random, np.random.rand),
+        (np.random, np.random.randn),  # every second one comes from a cache
+    ],
+)
+def test_a_mark_moves_with_each_draw_and_only_then(generator, draw, raw, monkeypatch):
+    if not raw:
+        monkeypatch.setattr(twisters, "PYTHON_IS_READABLE", False)
+        monkeypatch.setattr(twisters, "NUMPY_IS_READABLE", False)
+    for _ in range(4):
+        before = random_state.mark(generator)
+        assert random_state.mark(generator) == before
+        draw()
+        assert random_state.mark(generator) != before
