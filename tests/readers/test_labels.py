@@ -66,6 +66,8 @@ def test_video_labels_as_people_save_them(video, tmp_path, text, expected):
         ("frame,label\n0,1\n1,\n2,1\n3,1\n", "line 3"),
         ("a\nb\né\nd\n".encode("cp1252"), "line 3: this is not UTF-8"),
         ("frame,speed\n0,\n1,\n2,\n3,\n", "no labels"),
+        ("frame,time,action\n0,0.0,\n1,0.5,\n2,1.0,\n3,1.5,\n", "'action' is empty"),
+        ("label,time\n,0.0\n,0.5\n,1.0\n,1.5\n", "'label' is empty"),
         ("\n", "is empty"),
         ("frame,label\n", "has a header, but no labels"),
         ("1\n#N/A\n3\n4\n", "line 2: '#N/A'"),

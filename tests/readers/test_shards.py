@@ -3,13 +3,14 @@ import mmap
 import os
 import pickle
 import re
+import sys
 import tarfile
 import threading
 
 import lmdb
 import pytest
 
-from stoker import StokerWarning
+from stoker import DataLoader, StokerWarning
 from stoker.readers import LmdbShards, TarShards
 from tests.readers.data import class_of, numbered_tar, tar_bytes, value_of, write, write_lmdb
 from tests.support.events import eventually
@@ -77,6 +78,20 @@ def test_a_bad_database_is_an_error_and_no_crash(tmp_path, spoil, cause):
         LmdbShards(tmp_path)
 
 
+def test_a_value_that_crashes_lmdb_is_named_and_can_be_skipped(tmp_path):
+    file = write_lmdb(tmp_path / "a", range(3), extra=[(b"r00001", b"1" * 20_000)]) / "data.mdb"
+    data = bytearray(file.read_bytes())
+    length = data.index(b"r00001") - 8
+    data[length : length + 4] = (1 << 24).to_bytes(4, sys.byteorder)
+    reader = LmdbShards(write(file, data), value_of)
+    with pytest.warns(StokerWarning) as caught:
+        (batch,) = DataLoader(reader, 3, num_workers=1, on_error="skip")
+    assert batch.tolist() == [0, 2]
+    assert re.search(
+        rf"(?s)on sample 1\..*a read of {re.escape(str(file))}", str(caught[0].message)
+    )
+
+
 def test_two_readers_share_a_database(tmp_path):
     path = write_lmdb(tmp_path / "a", range(3))
     first, second = LmdbShards(path), LmdbShards(path)
@@ -122,6 +137,15 @@ def test_patterns_and_compressions(tmp_path):
         reader = TarShards(urls, class_of)
         assert [reader[index] for index in range(19, -1, -1)] == list(range(19, -1, -1))
     assert len(TarShards(f"{tmp_path}/00.tar::{tmp_path}/{{02,03}}.tar")) == 15
+
+
+def test_blanks_around_and_among_the_names_add_no_shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, name in enumerate(["0.tar", "1.tar", "2.tar", "2.tar "]):
+        write(tmp_path / name, numbered_tar([number]))
+    for urls in (["0.tar\n", "\n", " 1.tar \r\n", ""], "0.tar::1.tar::", "{0.tar, 1.tar,}\n"):
+        assert list(TarShards(urls, class_of)) == [0, 1]
+    assert list(TarShards("2.tar ", class_of)) == [3]
 
 
 def test_gzip_is_entered_anywhere(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 
 from stoker.readers.extras import require
 
@@ -24,26 +25,34 @@ def expand(pattern: str) -> list[str]:
     return list(require("braceexpand", "tar").braceexpand(pattern, escape=False))
 
 
+@dataclass
+class _Group:
+    """A brace that is still open."""
+
+    start: int
+    finished: int = 0  # names that its choices so far stand for
+    current: int = 1  # and the choice that is being read
+
+
 def _count(pattern: str) -> int:
-    """For each open brace: where it is, the names of its finished choices, and of the current."""
-    groups = [[-1, 0, 1]]
+    groups = [_Group(-1)]
     for mark in re.finditer("[{,}]", pattern):
-        start, finished, current = groups[-1]
+        group = groups[-1]
         if mark[0] == "{":
-            groups.append([mark.end(), 0, 1])
+            groups.append(_Group(mark.end()))
             if len(groups) > _MOST_BRACES_DEEP:
                 raise ValueError(f"The braces in {pattern!r} are nested too deeply.")
         elif mark[0] == "," and len(groups) > 1:
-            groups[-1] = [start, finished + current, 1]
+            group.finished, group.current = group.finished + group.current, 1
         elif mark[0] == "}":
             groups.pop()
             if not groups:
                 break
-            names = _in_range(pattern[start : mark.start()]) or finished + current
-            groups[-1][2] = min(groups[-1][2] * names, MOST_NAMES + 1)
+            names = _in_range(pattern[group.start : mark.start()]) or group.finished + group.current
+            groups[-1].current = min(groups[-1].current * names, MOST_NAMES + 1)
     if len(groups) != 1:
         raise ValueError(f"The braces in {pattern!r} do not pair up.")
-    return groups[0][2]
+    return groups[0].current
 
 
 def _in_range(text: str) -> int | None:

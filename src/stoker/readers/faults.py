@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stoker.errors import add_note
@@ -21,6 +21,15 @@ def unreadable(what: str, error: BaseException) -> OSError:
     kinds = (FileNotFoundError, PermissionError, IsADirectoryError, ConnectionError)
     kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
     return kind(f"Cannot read {what}: {cause(error)}.")
+
+
+def faults_among(indexes: Sequence[object]) -> dict[int, OSError]:
+    """By file: the error that stands in place of its index, or the fault that ended its index."""
+    return {
+        part: index if isinstance(index, OSError) else Damaged(fault)
+        for part, index in enumerate(indexes)
+        if (fault := getattr(index, "fault", "")) or isinstance(index, OSError)
+    }
 
 
 @contextmanager

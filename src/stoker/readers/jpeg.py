@@ -22,7 +22,7 @@ _LEAST_SIDE_REDUCED = 16
 # libjpeg only warns of these, and fills what it lost with grey.
 _DAMAGE = re.compile(r"premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(d[0-79])")
-_HARMLESS_LEFT_OVER = 32
+_HARMLESS_LEFT_OVER = 32  # bytes
 
 
 class Header(NamedTuple):
@@ -60,7 +60,7 @@ def reduction(shrinkage: float, stored: tuple[int, int]) -> int:
 
 def decode(data: bytes, header: Header, factor: int, rows: int) -> NDArray[np.uint8] | None:
     """HWC RGB pixels of at least the first `rows` stored rows. None leaves the file to Pillow."""
-    (width, height), place, _ = header
+    (width, height), place = header.size, header.place_of_height
     # Spare rows, since chroma is interpolated from the row below.
     rows = -(-(rows + 2 * factor) // _BLOCK_ROWS) * _BLOCK_ROWS
     if place is not None and rows < height and data.endswith(END):

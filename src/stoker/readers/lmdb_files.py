@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -28,13 +29,20 @@ _LONGEST_WAIT_TO_FORK = 30
 _MOST_NAMED_DATABASES = 64
 
 
+def _get(transaction: Any, key: bytes) -> Any:
+    return transaction.get(key)
+
+
 class Shard:
-    def __init__(self, environment: Any) -> None:
+    def __init__(self, environment: Any, path: str) -> None:
         self.environment = environment
+        # lmdb crashes on a value whose length is damaged, and gives no way to see that length
+        # first. A crash leaves only its stack, so the innermost frame is named after the file.
+        self._get = FunctionType(_get.__code__.replace(co_name=f"a read of {path}"), globals())
 
     def read(self, key: bytes) -> bytes:
         with _as_damage(), self.environment.begin() as transaction:
-            value: bytes | None = transaction.get(key)
+            value: bytes | None = self._get(transaction, key)
         if value is None:
             raise Damaged("the key is gone, so the database is corrupt or has changed")
         return value
@@ -77,7 +85,7 @@ def open_shard(path: str) -> Shard:
             return shard
         _opening.add(identity)
     try:
-        shard = _shards[identity] = Shard(_open(path, status.st_size))
+        shard = _shards[identity] = Shard(_open(path, status.st_size), path)
         return shard
     finally:
         with _changed:

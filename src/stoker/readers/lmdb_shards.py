@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.readers import lmdb_files
 from stoker.readers.extras import require
-from stoker.readers.faults import reading, users_code
+from stoker.readers.faults import faults_among, reading, users_code
 from stoker.readers.handles import Handles
 from stoker.readers.index_cache import index_all
 from stoker.readers.locations import Location, as_list
@@ -47,7 +47,7 @@ class LmdbShards(Reader):
             path for each in as_list(root_or_paths) for path in lmdb_files.find_databases(each)
         ]
         found = index_all(paths, lmdb_files.read_keys)
-        faults = {part: each for part, each in enumerate(found) if isinstance(each, OSError)}
+        faults = faults_among(found)
         every = [PackedBytes.of(()) if isinstance(each, OSError) else each for each in found]
         self._keys = every if keys is None else _select(every, keys, complete=not faults)
         self._parts = Parts(paths, list(map(len, self._keys)), faults)
@@ -93,7 +93,7 @@ class LmdbShards(Reader):
         elif coming is None:
             parts = range(part + 1, min(count, part + 1 + _OPENED_AHEAD // 4))
         else:
-            parts = (self._parts.locate(each % len(self))[0] for each in coming[: _MOST_OPEN // 2])
+            parts = self._parts.holding(coming[: _MOST_OPEN // 2])
         for ahead in parts:
             shards.open_ahead(ahead, self._open)
         self._announced = coming or ()

@@ -91,6 +91,10 @@ class Parts:
         part = bisect.bisect_right(self.starts, record) - 1
         return part, record - self.starts[part]
 
+    def holding(self, records: Iterable[int]) -> list[int]:
+        """The file of each record."""
+        return [self.locate(record % len(self))[0] for record in records]
+
     def is_readable(self, part: int, place: int) -> bool:
         return place < self._counts[part]
 

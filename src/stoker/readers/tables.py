@@ -116,19 +116,21 @@ def _quoted_row(lines: Sequence[Line], delimiter: str) -> tuple[list[str], int]:
 
 
 def columns_of(rows: Sequence[Row], path: str) -> dict[int, list[str]]:
-    """The columns that hold anything, by their places."""
+    """The columns that hold anything, by their places. No row may be empty."""
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     for row in rows:
         if len(row.cells) != width:
             raise ValueError(
-                f"{path}, line {row.line}: {row.cells} has {len(row.cells)} values, but most lines "
-                f"have {width}. Fill in what is missing, put quotes around a value with a "
+                f"{path}, line {row.line}: most lines have {width} values, but {row.cells} has "
+                f"{len(row.cells)}. Fill in what is missing, put quotes around a value with a "
                 "separator in it, or remove the line."
             )
     columns = {place: [row.cells[place] for row in rows] for place in range(width)}
-    if not width:
-        raise ValueError(f"{path}, line {rows[0].line}: there is nothing between the separators.")
     return {place: cells for place, cells in columns.items() if any(cells)}
+
+
+def empty_column(name: str, path: str) -> ValueError:
+    return ValueError(f"{path}: the column {name!r} is empty. Fill it in, or remove it.")
 
 
 def heading_among(above: Sequence[Row], body: Sequence[Row]) -> list[str]:
@@ -184,6 +186,13 @@ def values_of(cells: list[str], rows: Sequence[Row], path: str) -> list[Number] 
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise ValueError(f"{path}, line {row.line}: {cell} does not fit in 64 bits.")
         values.append(value)
+    _refuse_unclear_numbers(values, cells, rows, path)
+    return values
+
+
+def _refuse_unclear_numbers(
+    values: list[Number], cells: list[str], rows: Sequence[Row], path: str
+) -> None:
     decimals = [at for at, value in enumerate(values) if isinstance(value, float)]
     if 0 < len(decimals) < len(values) and not any(math.isfinite(values[at]) for at in decimals):
         raise ValueError(
@@ -200,4 +209,3 @@ def values_of(cells: list[str], rows: Sequence[Row], path: str) -> list[Number] 
                 "thousands. Save the file with commas between columns, decimal points and no "
                 "grouping."
             )
-    return values

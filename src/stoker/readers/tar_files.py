@@ -32,6 +32,10 @@ class TarIndex(NamedTuple):
     version: str | None = None
     by_range: bool = False  # whether a server gives single samples of it
 
+    def span(self, sample: int) -> list[int]:
+        """Where it starts and stops in the uncompressed archive."""
+        return [int(bound) for bound in self.bounds[sample : sample + 2]]
+
 
 def read_index(remote: Remote | None, url: str) -> TarIndex:
     server = remote if is_url(url) else None

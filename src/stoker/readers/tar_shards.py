@@ -14,7 +14,7 @@ import numpy as np
 from stoker.errors import warn
 from stoker.readers import braces, tar_format
 from stoker.readers.extras import require
-from stoker.readers.faults import Damaged, reading, users_code
+from stoker.readers.faults import faults_among, reading, users_code
 from stoker.readers.handles import Handles
 from stoker.readers.index_cache import index_all
 from stoker.readers.locations import Location, absolute, find_files, is_one, is_url, natural
@@ -53,12 +53,8 @@ class TarShards(RemoteReader):
         found = index_all(paths, functools.partial(read_index, self._remote))
         empty = TarIndex(np.zeros(1, np.int64))
         self._indexes = [empty if isinstance(each, OSError) else each for each in found]
-        faults = {
-            part: each if isinstance(each, OSError) else Damaged(each.fault)
-            for part, each in enumerate(found)
-            if isinstance(each, OSError) or each.fault
-        }
-        self._parts = Parts(paths, [len(index.bounds) - 1 for index in self._indexes], faults)
+        counts = [len(index.bounds) - 1 for index in self._indexes]
+        self._parts = Parts(paths, counts, faults_among(found))
         self._check()
         self._open_files: PerProcess[Handles[OpenTar]]
         self._open_files = PerProcess(functools.partial(Handles, _MOST_OPEN))
@@ -78,7 +74,7 @@ class TarShards(RemoteReader):
             if piece is not None:
                 data = self._read_piece(piece)
             else:
-                start, stop = self._indexes[part].bounds[place : place + 2].tolist()
+                start, stop = self._indexes[part].span(place)
                 data = self._open_files.get().get(part, self._open).read(start, stop)
             sample = tar_format.parse_sample(data, url)
         if self.decode is None:
@@ -123,7 +119,7 @@ class TarShards(RemoteReader):
             parts = [part + 1] if in_order and part + 1 < len(self._indexes) else []
         elif coming != self._announced:
             self._announced = coming
-            parts = [self._parts.locate(each % len(self))[0] for each in coming[: _MOST_OPEN // 2]]
+            parts = self._parts.holding(coming[: _MOST_OPEN // 2])
         else:
             return
         for ahead in parts:
@@ -138,7 +134,7 @@ class TarShards(RemoteReader):
         index = self._indexes[part]
         if not (index.by_range and self._parts.is_readable(part, place)):
             return None
-        return Piece(self._parts.paths[part], index.version, *index.bounds[place:][:2].tolist())
+        return Piece(self._parts.paths[part], index.version, *index.span(place))
 
     def _layout(self) -> Layout:
         def block_starts(part: int, count: int) -> Iterable[int]:
@@ -165,14 +161,21 @@ def _expand(urls: Any) -> Iterator[str]:
         if not isinstance(urls, Iterable):
             raise TypeError(f"Expected a path, a URL or a list of them, but got {urls!r}.")
         for each in sorted(urls) if isinstance(urls, set | frozenset) else urls:
-            yield from _expand(each)
+            # A blank line of a file of shards would stand for all of the working folder.
+            if not isinstance(each, str) or each.strip():
+                yield from _expand(each)
         return
     text = os.fsdecode(urls)
     if text.startswith("pipe:"):
         raise ValueError(f"{text!r} is a command, and none is run. Give the shard's path or URL.")
     if os.path.exists(text) or not re.search(r"\{|::", text):
-        yield absolute(text)
+        yield _trimmed(text)
         return
     # Not the colons of an IPv6 address.
     for pattern in re.split(r"::(?![0-9a-fA-F:]*\])", os.path.expandvars(text)):
-        yield from map(absolute, braces.expand(pattern))
+        yield from (_trimmed(name) for name in braces.expand(pattern) if name.strip())
+
+
+def _trimmed(name: str) -> str:
+    """Without the line end or the spaces around it, unless a file has them in its name."""
+    return absolute(name if os.path.exists(absolute(name)) else name.strip() or name)

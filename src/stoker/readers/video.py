@@ -10,7 +10,7 @@ import torch
 
 from stoker.errors import warn
 from stoker.readers.extras import require
-from stoker.readers.faults import Damaged, unreadable, users_code
+from stoker.readers.faults import faults_among, unreadable, users_code
 from stoker.readers.image_geometry import Size, height_and_width
 from stoker.readers.index_cache import index_all
 from stoker.readers.locations import Location, as_list, find_files
@@ -58,14 +58,10 @@ class Video(Reader):
         self.paths = [
             path for each in as_list(path_or_paths) for path in find_files(each, is_video, "videos")
         ]
-        found = list(enumerate(index_all(self.paths, read_index)))
-        self._indexes = {part: each for part, each in found if not isinstance(each, OSError)}
-        faults = {
-            part: each if isinstance(each, OSError) else Damaged(each.fault)
-            for part, each in found
-            if isinstance(each, OSError) or each.fault
-        }
-        frames = [0 if isinstance(each, OSError) else each.frames for _, each in found]
+        found = index_all(self.paths, read_index)
+        faults = faults_among(found)
+        self._indexes = {n: each for n, each in enumerate(found) if not isinstance(each, OSError)}
+        frames = [0 if isinstance(each, OSError) else each.frames for each in found]
         clips = [max(0, -(-count // stride) - clip + 1) for count in frames]
         self._parts = Parts(self.paths, clips, faults)
         self._report_short([p for p, count in enumerate(clips) if not count and p not in faults])

@@ -11,7 +11,7 @@ from stoker.readers.video_index import VideoIndex
 from stoker.readers.video_pixels import Converter, Picture
 from stoker.readers.video_spares import Spares
 
-MOST_OPEN = 12
+_MOST_OPEN = 12
 _LONG_RUN = 8
 
 
@@ -113,7 +113,7 @@ class DecoderPool:
             last = self._seats[-1]
             if last.path == path and last.booked[0] < frames[0] and last.tickets == last.served:
                 return last
-        if len(self._seats) < MOST_OPEN:
+        if len(self._seats) < _MOST_OPEN:
             return _Seat(self._size, self._gray, self._spares)
         return min(self._seats, key=lambda seat: seat.tickets - seat.served)
 
