@@ -32,7 +32,9 @@ _NO_EFFECT = ("PRECALL", "KW_NAMES", "NOP", "EXTENDED_ARG", "RESUME", "MAKE_CELL
 _ONLY_POPS = ("POP_", "JUMP", "END_", "DELETE_", "RAISE", "RERAISE", "RETURN")
 _OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "TO_BOOL", "IS_OP", "BUILD_", "FORMAT_", "CONVERT_")
 _CONVERSIONS = frozenset({"int", "abs", "str", "float", "tensor", "as_tensor", "isinstance"})
-_ASIDES = frozenset({"print", "is_tensor", "log", "debug", "info", "warn", "warning", "error"})
+_ONLY_LOOKING = frozenset(
+    {"print", "is_tensor", "log", "debug", "info", "warn", "warning", "error"}
+)
 _NEW_SUBSCRIPT = ("BINARY_OP", "[]")  # from Python 3.14
 _LONGEST_CHAIN = 8
 
@@ -61,7 +63,7 @@ def _computed(values: Iterable[_Value], chain: Chain | None = None) -> _Value:
 
 @functools.lru_cache(maxsize=1024)
 def read(code: types.CodeType) -> Reading:
-    return _Reader(code).run()
+    return _Interpreter(code).run()
 
 
 def assigns(method: types.CodeType, attribute: str) -> bool:
@@ -80,7 +82,7 @@ def loops(code: types.CodeType) -> Iterator[set[str]]:
                 yield {inner.argval for inner in body if isinstance(inner.argval, str)}
 
 
-class _Reader:
+class _Interpreter:
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
         self._reading = Reading()
@@ -198,7 +200,7 @@ class _Reader:
         name = callee[-1]
         if callee == ("super",):
             self._stack.append(_Value((SUPER,)))
-        elif name in _ASIDES or name.endswith(("Error", "Exception", "StopIteration")):
+        elif name in _ONLY_LOOKING or name.endswith(("Error", "Exception", "StopIteration")):
             self._stack.append(_computed(arguments))
         elif callee in (("enumerate",), ("iter",)) and arguments:
             self._stack.append(arguments[0])

@@ -1,8 +1,10 @@
-"""Short marks by which the samples of different workers can be compared."""
+"""Short marks by which the samples and the random draws of different workers can be compared."""
 
 from __future__ import annotations
 
 import itertools
+import pickle
+import random
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,15 +13,18 @@ import numpy as np
 import torch
 
 from stoker.audit import graph
+from stoker.fetching import random_state
 from stoker.plain_tensors import is_plain
 
 _VALUES_HASHED = 1024
+_MOST_PARTS = 32
+_DRAWS_SEARCHED = 20_000
 
 
 def field_digests(sample: Any) -> Iterator[int]:
     is_record = isinstance(sample, Mapping | list | tuple)
     fields = sample.values() if isinstance(sample, Mapping) else sample if is_record else [sample]
-    return map(digest, itertools.islice(fields, 32))
+    return map(digest, itertools.islice(fields, _MOST_PARTS))
 
 
 def digest(value: Any, running: int = 0, depth: int = 4) -> int:
@@ -42,6 +47,28 @@ def digest(value: Any, running: int = 0, depth: int = 4) -> int:
         value = value.values()
     elif not isinstance(value, list | tuple):
         value = graph.attributes(value).values()
-    for part in itertools.islice(value, 32 if depth else 0):
+    for part in itertools.islice(value, _MOST_PARTS if depth else 0):
         running = digest(part, running, depth - 1)
     return running
+
+
+def state_mark(generator: Any) -> int:
+    return zlib.crc32(pickle.dumps(random_state.get_state(generator)))
+
+
+def stream_marks(start: Any, current: Any) -> set[int]:
+    """The state it is in, and the state it began in if it has run on from there unseeded."""
+    upcoming = _raw_draws(random_state.clone(current), 8)[2:6]
+    ran_on = upcoming.tobytes() in _raw_draws(random_state.clone(start), _DRAWS_SEARCHED).tobytes()
+    return {state_mark(current), *([state_mark(start)] if ran_on else [])}
+
+
+def _raw_draws(generator: Any, count: int) -> np.ndarray[Any, Any]:
+    if isinstance(generator, torch.Generator):
+        draws = torch.empty(count, dtype=torch.int16, device=generator.device)
+        return draws.random_(generator=generator).cpu().numpy()
+    if isinstance(generator, random.Random):
+        return np.frombuffer(generator.randbytes(4 * count), np.uint32)
+    if isinstance(generator, np.random.RandomState):
+        return np.frombuffer(generator.bytes(4 * count), np.uint32)
+    return np.asarray(getattr(generator, "bit_generator", generator).random_raw(count))

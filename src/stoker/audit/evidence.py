@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import os
 import pickle
-import random
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
-
 from stoker import torch_private
 from stoker.audit import bytecode, graph
-from stoker.audit.digests import field_digests
+from stoker.audit.digests import field_digests, state_mark, stream_marks
 from stoker.audit.generators import OwnGenerators, own_generators, put_back
 from stoker.audit.rules import cursors
 from stoker.audit.scene import Scene
@@ -23,7 +18,6 @@ from stoker.fetching import random_state
 from stoker.scheduling.repeats import Digest
 
 _MOST_DIGESTS = 256
-_DRAWS_SEARCHED = 20_000
 
 
 @dataclass
@@ -54,7 +48,7 @@ class Witness:
             if not _is_meant_to_agree(scene, generator)
         }
         verbs = {v for r in scene.readers for t in r.trace.touches.values() for v in t.verbs}
-        in_turn = any(r.ignores_key for r in scene.readers) or verbs & cursors.STEPPING - {"read"}
+        in_turn = any(r.ignores_key for r in scene.readers) or verbs & (cursors.STEPPING - {"read"})
         self._digests_wanted = _MOST_DIGESTS if job.is_stream or in_turn else 0
         self._may_make_generators = not job.by_sample and (
             bytecode.STORE in verbs or scene.code_names("setattr", "set_random_seed")
@@ -93,7 +87,7 @@ class Witness:
             for name, start in list(self._undrawn.items()):
                 if random_state.get_state(start) != random_state.get_state(self.generators[name]):
                     del self._undrawn[name]
-                    evidence.streams[name] = _stream_marks(start, self.generators[name])
+                    evidence.streams[name] = stream_marks(start, self.generators[name])
         return evidence
 
     def _adopt_late_generators(self, evidence: Evidence) -> None:
@@ -101,7 +95,7 @@ class Witness:
         for name, generator in own_generators(scene.nodes).items():
             is_new, self.generators[name] = name not in self.generators, generator
             if is_new and not _is_meant_to_agree(scene, generator):
-                evidence.streams[name] = {_state_mark(generator)}
+                evidence.streams[name] = {state_mark(generator)}
             if is_new:
                 evidence.late_generators[name] = pickle.dumps(generator)
 
@@ -111,25 +105,3 @@ def _is_meant_to_agree(scene: Scene, generator: Any) -> bool:
     reseeded = any(r.trace.verbs_on(generator) & {"seed", "manual_seed"} for r in scene.readers)
     shuffles = scene.code_names("shuffle", "permutation", "randperm", "sample")
     return reseeded or (scene.job.is_stream and shuffles and scene.code_names("num_workers"))
-
-
-def _state_mark(generator: Any) -> int:
-    return zlib.crc32(pickle.dumps(random_state.get_state(generator)))
-
-
-def _stream_marks(start: Any, current: Any) -> set[int]:
-    """The state it is in, and the state it began in if it has run on from there unseeded."""
-    upcoming = _raw_draws(random_state.clone(current), 8)[2:6]
-    ran_on = upcoming.tobytes() in _raw_draws(random_state.clone(start), _DRAWS_SEARCHED).tobytes()
-    return {_state_mark(current), *([_state_mark(start)] if ran_on else [])}
-
-
-def _raw_draws(generator: Any, count: int) -> np.ndarray[Any, Any]:
-    if isinstance(generator, torch.Generator):
-        draws = torch.empty(count, dtype=torch.int16, device=generator.device)
-        return draws.random_(generator=generator).cpu().numpy()
-    if isinstance(generator, random.Random):
-        return np.frombuffer(generator.randbytes(4 * count), np.uint32)
-    if isinstance(generator, np.random.RandomState):
-        return np.frombuffer(generator.bytes(4 * count), np.uint32)
-    return np.asarray(getattr(generator, "bit_generator", generator).random_raw(count))

@@ -15,10 +15,10 @@ import torch
 from stoker import torch_private
 from stoker.audit import bytecode, graph
 from stoker.audit.rules.cursors import GIVING, TAKING
-from stoker.audit.trace import Trace, methods
+from stoker.audit.trace import BY_KEY, STREAMING, TRANSFORMING, Trace, methods
 from stoker.fetching.random_state import is_generator
 
-_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_ENTRY_POINTS = (*BY_KEY, *STREAMING, *TRANSFORMING)
 _CHANGING = GIVING | (TAKING - {"get"}) | {bytecode.STORE, "__setitem__", "setdefault", "update"}
 _VALUES_SAMPLED = 256
 _MOST_MARKS = 2000
@@ -75,6 +75,7 @@ def _is_configuration(node: graph.Node) -> bool:
 
 
 def _mark(value: Any, depth: int) -> object:
+    """Something small that changes when the value does, as far as a cheap look can tell."""
     if graph.is_atom(value):
         return repr(value) if isinstance(value, float | complex) else value  # NaN equals itself
     if graph.is_a(value, (np.generic, PurePath, torch.dtype, enum.Enum)):
@@ -101,6 +102,7 @@ def _mark(value: Any, depth: int) -> object:
 
 def _matters(node: graph.Node) -> bool:
     """Not if loading never reads it, or changes it itself, as it does a cache or a counter."""
+    attribute = id(getattr(node.parent, "value", None)), str(node.step)[1:]
     for child in (node, *node.ancestors()):
         owner = None if child.parent is None else child.parent.value
         if isinstance(child.step, str) and any(methods(owner, name) for name in _ENTRY_POINTS):
@@ -112,9 +114,7 @@ def _matters(node: graph.Node) -> bool:
                     return False
             elif touch.verbs & _CHANGING:
                 return False
-            changed = trace.touches.get(
-                (id(getattr(node.parent, "value", None)), str(node.step)[1:])
-            )
+            changed = trace.touches.get(attribute)
             if changed is not None and changed.verbs & _CHANGING:
                 return False
     return True

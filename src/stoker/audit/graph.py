@@ -34,6 +34,7 @@ ATOMS = (str, bytes, int, float, bool, complex, type(None), range)
 _ATOM_IDS = frozenset(map(id, ATOMS))  # a metaclass can make its classes unhashable
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _DATA = (types.ModuleType, np.ndarray, np.generic, torch.Tensor, PurePath, logging.Logger)
+_MEMOISED = type(functools.cache(id))
 _SIGNS_OF_LIFE = ("close", "release", "shutdown", "random", "manual_seed", "__next__", "__call__")
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "numpy", "pandas", "scipy", "PIL", "pyarrow", "h5py"),
@@ -159,12 +160,12 @@ def walk(roots: dict[str, Any], *, with_copies: bool = False) -> list[Node]:
     """The objects reached, nearest first, once each. Plain data is left out."""
     nodes = [Node(v, None, name, name == "dataset") for name, v in roots.items() if v is not None]
     seen = {id(node.value) for node in nodes}
-    survey = _Survey(with_copies)
+    explorer = _Explorer(with_copies)
     for node in nodes:  # grows as it is read
         with best_effort():
-            for step, child in survey.children(node.value):
-                survey.steps += 1
-                if survey.steps > _MOST_STEPS:
+            for step, child in explorer.children(node.value):
+                explorer.steps += 1
+                if explorer.steps > _MOST_STEPS:
                     return nodes
                 if id(child) not in seen and not _is_inert(child):
                     seen.add(id(child))
@@ -183,7 +184,7 @@ def _is_inert(value: Any) -> bool:
     return package_of(kind) == "PIL" and attributes(value).get("fp") is None
 
 
-class _Survey:
+class _Explorer:
     def __init__(self, with_copies: bool) -> None:
         self._with_copies = with_copies
         self.steps = 0
@@ -202,7 +203,7 @@ class _Survey:
             yield ".__func__", value.fget if is_a(value, property) else value.__func__
         elif is_a(value, functools.partial):
             yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-        elif is_a(value, type(_is_library)):  # what functools.lru_cache holds
+        elif is_a(value, _MEMOISED):
             yield from ((".cache", held) for held in gc.get_referents(value))
         elif is_a(value, Copies):
             # A copy made in the training process is nothing that workers inherit.

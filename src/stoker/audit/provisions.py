@@ -16,9 +16,6 @@ from stoker.fetching.copies import Copies
 from stoker.fetching.job import Job
 from stoker.fetching.seeding import Seeder
 
-# Code that names one of these may depend on a seed without moving a generator, or draw rarely.
-_RANDOMNESS = ("rand", "seed", "rng", "state", "choice", "shuffle", "normal", "uniform", "noise")
-
 
 def named_globals(job: Job) -> list[tuple[str, str, Any]]:
     """The module, name and value of each global datum that the user's loading code names."""
@@ -63,13 +60,14 @@ def _seedable(scene: Scene) -> dict[str, Any]:
 
 
 def make_seeder(scene: Scene) -> Seeder:
-    names = {name.lower() for reader in scene.readers for name in reader.trace.names}
-    suspect = any(word in name for name in names for word in _RANDOMNESS)
+    traces = [reader.trace for reader in scene.readers]
+    assigns = any(bytecode.STORE in trace.names for trace in traces)
+    may_skip = scene.job.threads == 1 and not any(trace.may_need_a_seed for trace in traces)
 
     def look_again() -> dict[str, Any]:
-        return _seedable(Scene(scene.job, loads_here=True)) if bytecode.STORE in names else {}
+        return _seedable(Scene(scene.job, loads_here=True)) if assigns else {}
 
-    return Seeder(_seedable(scene), look_again, may_skip=not suspect and scene.job.threads == 1)
+    return Seeder(_seedable(scene), look_again, may_skip=may_skip)
 
 
 class DrawKeeper:

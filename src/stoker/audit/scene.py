@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from stoker.audit import graph
 from stoker.audit.graph import Node
-from stoker.audit.trace import KeyUse, Trace, key_use, methods
+from stoker.audit.key_use import KeyUse, key_use
+from stoker.audit.trace import BY_KEY, STREAMING, Trace, methods
 from stoker.fetching.job import Job
 from stoker.system.lazy import lazy_property
 
 _MOST_OF_A_CLASS = 4  # the parts of a ConcatDataset mostly behave alike
-_READING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 
 class Limit(enum.IntEnum):
@@ -65,6 +65,7 @@ def roots(job: Job) -> dict[str, Any]:
 
 class Scene:
     def __init__(self, job: Job, workers: int = 1, *, loads_here: bool = False) -> None:
+        """`loads_here`: this process does the loading, so its copies of a PerWorker count."""
         self.job = job
         self.workers = workers
         self.nodes = graph.walk(roots(job), with_copies=loads_here)
@@ -81,14 +82,13 @@ class Scene:
             counts[id(type(node.value))] += node.held
             if node.held and counts[id(type(node.value))] <= _MOST_OF_A_CLASS:
                 with graph.best_effort():
-                    if any(methods(node.value, name) for name in _READING_METHODS[:3]):
+                    if any(methods(node.value, name) for name in (*BY_KEY, "__iter__")):
                         found.append(self._read(node))
         return found
 
     def _read(self, node: Node) -> Reader:
         is_stream = self.job.is_stream and bool(methods(node.value, "__iter__"))
-        names = _READING_METHODS[2:] if is_stream else _READING_METHODS[:2]
-        trace = Trace.of_methods(node.value, node.path, *names)
+        trace = Trace.of_methods(node.value, node.path, *(STREAMING if is_stream else BY_KEY))
         return Reader(node, trace, is_stream, KeyUse.SELECTS if is_stream else key_use(node.value))
 
     @lazy_property
@@ -113,4 +113,5 @@ class Scene:
         return {verb for trace in self.traces for verb in trace.verbs_on_items(container)}
 
     def code_names(self, *names: str) -> bool:
+        """Whether the code that a worker runs mentions any of these variables or attributes."""
         return any(name in trace.names for trace in self.traces for name in names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import inspect
 import types
@@ -16,11 +15,16 @@ from stoker.errors import show
 
 _MOST_FUNCTIONS = 60
 _MISSING = object()
+BY_KEY = ("__getitem__", "__getitems__")
+STREAMING = ("__iter__", "__next__")
+TRANSFORMING = ("__call__", "forward")
 FOLLOWED = "<followed>"  # handed to a function whose use of it is known
 _DRAWING = frozenset(
     {"random", "rand", "randn", "randint", "randrange", "choice", "choices", "integers"}
     | {"uniform", "normal", "multinomial", "urandom"}
 )
+# Parts of names. Such code may depend on a seed without moving a generator, or draw rarely.
+_NEAR_DRAWING = (*_DRAWING, "seed", "rng", "state", "shuffle", "noise")
 
 
 @dataclass(eq=False)
@@ -57,8 +61,9 @@ class Trace:
         elif is_a(target, types.FunctionType):
             self.follow(target, _MISSING, label)
         elif not is_a(target, type):
-            for function in (*methods(target, "__call__"), *methods(target, "forward")):
-                self.follow(function, target, label)
+            for name in TRANSFORMING:
+                for function in methods(target, name):
+                    self.follow(function, target, label)
 
     def follow(self, function: Any, owner: Any, label: str) -> None:
         function = _undecorated(function)
@@ -82,7 +87,8 @@ class Trace:
         for argument, callee, place in reading.passed:
             # What a helper does to its parameter, it does to what it was given.
             if (helper := _resolve(callee, scope)) is not None:
-                function, place = helper[0], place + helper[1]
+                function, bound_parameters = helper
+                place += bound_parameters
                 name = function.__code__.co_varnames[place : place + 1]
                 if place < function.__code__.co_argcount:
                     inner = bytecode.read(function.__code__).chains
@@ -150,6 +156,11 @@ class Trace:
     def draws_at_random(self) -> bool:
         return not self.names.isdisjoint(_DRAWING)
 
+    @property
+    def may_need_a_seed(self) -> bool:
+        """Much wider than `draws_at_random`, for where a false alarm costs only time."""
+        return any(part in name.lower() for name in self.names for part in _NEAR_DRAWING)
+
 
 def _resolve(callee: bytecode.Chain, scope: dict[str, Any]) -> tuple[Any, int] | None:
     """The user's function that a call reaches, and how many parameters precede its arguments."""
@@ -195,35 +206,3 @@ def _undecorated(function: Any) -> Any:
             break
         function = inner
     return function
-
-
-class KeyUse(enum.IntEnum):
-    NONE = 0  # at most tested, logged or put in an error
-    RETURNED = 1  # part of the sample, but not what finds it
-    SELECTS = 2
-
-
-def key_use(dataset: Any) -> KeyUse:
-    found = methods(dataset, "__getitems__") or methods(dataset, "__getitem__")
-    return _argument_use(found, dataset, 0, depth=5)
-
-
-def _argument_use(found: list[types.FunctionType], owner: Any, place: int, depth: int) -> KeyUse:
-    if not found or depth == 0 or place + 1 >= found[0].__code__.co_argcount:
-        return KeyUse.SELECTS
-    code = found[0].__code__
-    name, reading = code.co_varnames[place + 1], bytecode.read(code)
-    if name in reading.selecting:
-        return KeyUse.SELECTS
-    uses = [KeyUse.RETURNED if name in reading.returned else KeyUse.NONE]
-    for variable, callee, callee_place in reading.handed_on:
-        if variable == name:
-            helpers = []
-            if callee == (bytecode.SUPER, code.co_name):
-                helpers = found[1:]
-            elif len(callee) == 2 and callee[0] == code.co_varnames[0]:
-                helpers = methods(owner, callee[1])
-            use = _argument_use(helpers, owner, callee_place, depth - 1)
-            # What a helper returns is followed no further, and may be a path or a position.
-            uses.append(KeyUse.SELECTS if use and callee[0] != bytecode.SUPER else use)
-    return max(uses)

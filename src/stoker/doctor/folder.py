@@ -1,7 +1,7 @@
 """The files through which the doctor and the script's processes talk.
 
 Each process appends to files of its own, named by its pid, so one that hangs, crashes or is killed
-costs only its last few records. Empty files are signals.
+costs only its last few records. Some files are mere signals.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ STOP = "stop"
 STACK = "stack"  # exists once it has imported torch; faulthandler writes here on DUMP_SIGNAL
 CALLS = "calls"  # exists once it has used a loader; holds the calls that have not returned
 RECORDS = "records"
-TRYING, DONE = "trying", "done"
+TRYING = "trying"  # its trials have begun; not empty if the doctor stopped its loop
+DONE = "done"  # they have ended
 
 DUMP_SIGNAL = signal.SIGRTMIN + 13 if hasattr(signal, "SIGRTMIN") else None
 CALL_SLOTS = 256  # of two doubles: a loader's number, and when its call began

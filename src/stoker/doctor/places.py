@@ -13,7 +13,7 @@ STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LOADER_PARTS = ("fetching", "iteration", "workers", "transport", "audit", "doctor", "loader.py")
 _LOADER = tuple(PACKAGE + part for part in _LOADER_PARTS)
 _FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
-_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 @functools.lru_cache(maxsize=4096)

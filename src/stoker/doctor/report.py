@@ -67,7 +67,6 @@ class LoaderReport:
     dataset: str
     place: Place | None
     rank: int | None
-    pid: int
     arguments: dict[str, Any]
     verdict: Verdict
     summary: str
@@ -88,11 +87,6 @@ class LoaderReport:
         given = ", ".join(f"{name}={self.arguments[name]}" for name in names)
         rank = "" if self.rank is None else f", rank {self.rank}"
         return f"DataLoader({self.dataset}, {given}){rank}"
-
-    @property
-    def figures(self) -> str:
-        rate = self.samples / self.seconds if self.seconds else 0
-        return f"{count(self.batches, 'batch')} in {duration(self.seconds)}, {rate:,.0f} samples/s"
 
 
 @dataclass

@@ -45,10 +45,10 @@ class _Session:
         script: subprocess.Popen[bytes],
         folder: Folder,
         interrupted: threading.Event,
-        strangers: set[psutil.Process],
+        earlier_children: set[psutil.Process],
     ) -> None:
         self._script, self._folder, self._interrupted = script, folder, interrupted
-        self._strangers = strangers
+        self._earlier_children = earlier_children
         self._began = time.monotonic()
 
     def run(self, seconds: float, setup: float) -> tuple[Ending, list[Call]]:
@@ -56,9 +56,9 @@ class _Session:
         self._wait(setup, lambda: folder.pids(STACK))  # the import of torch is not held against it
         if folder.pids(STACK) and self._wait(setup, lambda: folder.pids(CALLS)):
             self._wait(seconds)
-        parked, watched = False, time.monotonic() - self._began
+        loop_stopped, watched = False, time.monotonic() - self._began
         if stopping := bool(folder.pids(CALLS)) and self._is_running():
-            parked = self._stop(min(max(seconds, _GRACE[0]), _GRACE[1]))
+            loop_stopped = self._stop(min(max(seconds, _GRACE[0]), _GRACE[1]))
         # With a doctor for each rank, this one's script may have lost a peer to another's.
         lost_peer = stopping and os.environ.get("WORLD_SIZE", "1") != "1"
         now, status = time.monotonic(), self._script.poll()
@@ -67,14 +67,14 @@ class _Session:
         open_calls = [call for pid in recent for call in folder.open_calls(pid, now)]
         if self._interrupted.is_set():
             ending = Ending("interrupted", None, now - self._began)
-        elif status is not None and not (parked or lost_peer):
+        elif status is not None and not (loop_stopped or lost_peer):
             ending = Ending("exited", status, now - self._began)
         else:
             ending = Ending("deadline", None, watched)
-        if status is None and not parked:
+        if status is None and not loop_stopped:
             self._ask_for_stacks(folder.pids(STACK) & alive)
         unwinds = self._interrupted.is_set() and bool(folder.pids(CALLS))
-        if unwinds or (parked and folder.pids(CALLS) == {self._script.pid}):
+        if unwinds or (loop_stopped and folder.pids(CALLS) == {self._script.pid}):
             with contextlib.suppress(subprocess.TimeoutExpired):  # it is unwinding by itself
                 self._script.wait(_TO_EXIT)
         return ending, open_calls
@@ -82,7 +82,8 @@ class _Session:
     def _is_running(self) -> bool:
         return self._script.poll() is None and not self._interrupted.is_set()
 
-    def _wait(self, seconds: float, until: Callable[[], object] = bool) -> bool:
+    def _wait(self, seconds: float, until: Callable[[], object] = lambda: False) -> bool:
+        """Whether that came true before the time was up, and before the script ended."""
         deadline = time.monotonic() + seconds
         while not until():
             if not self._is_running() or time.monotonic() >= deadline:
@@ -107,10 +108,10 @@ class _Session:
             _LONGEST_TRIALS,
             lambda: not any(map(psutil.pid_exists, folder.pids(TRYING) - folder.pids(DONE))),
         )
-        parked = any(folder.file(pid, TRYING).stat().st_size for pid in folder.pids(TRYING))
-        if not parked and folder.pids(DONE):
+        loop_stopped = any(folder.file(pid, TRYING).stat().st_size for pid in folder.pids(TRYING))
+        if not loop_stopped and folder.pids(DONE):
             self._wait(_TO_EXIT)
-        return parked
+        return loop_stopped
 
     def _ask_for_stacks(self, pids: set[int]) -> None:
         if DUMP_SIGNAL is None:
@@ -127,7 +128,9 @@ class _Session:
 
     def _tree(self) -> list[psutil.Process]:
         """Parents come before their children."""
-        return [p for p in psutil.Process().children(recursive=True) if p not in self._strangers]
+        return [
+            p for p in psutil.Process().children(recursive=True) if p not in self._earlier_children
+        ]
 
     def kill(self) -> None:
         deadline = time.monotonic() + _TO_EXIT

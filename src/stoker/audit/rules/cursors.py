@@ -14,9 +14,10 @@ from collections.abc import Iterator
 
 from stoker.audit import bytecode
 from stoker.audit.graph import is_a
+from stoker.audit.key_use import KeyUse
 from stoker.audit.rules import SPLIT_BY_WORKER
 from stoker.audit.scene import Finding, Hazard, Limit, Reader, Scene
-from stoker.audit.trace import FOLLOWED, KeyUse, Touch, Trace, methods
+from stoker.audit.trace import FOLLOWED, Touch, Trace, methods
 
 TAKING = frozenset({"get", "get_nowait", "pop", "popleft", "popitem"})
 GIVING = frozenset({"put", "put_nowait", "append", "appendleft", "extend", "insert", "add"})
@@ -25,7 +26,7 @@ QUEUES = (queue.Queue, queue.SimpleQueue)
 _READING_ON = frozenset({"read", "readline", "readinto", "retrieve", bytecode.NEXT})
 STEPPING = _READING_ON | {"next", "__next__", "fetchone", "fetchmany", "grab"}
 _POSITIONING = frozenset({"seek", "set", "set_key", "set_range", "execute", "open", "fileno"})
-_FOR_DRAWS = re.compile("rng|rand|seed|gen")
+_NAMES_A_SEED = re.compile("rng|rand|seed|gen")
 
 
 def check(scene: Scene) -> Iterator[Finding]:
@@ -64,7 +65,7 @@ def _is_split_by_worker(scene: Scene, reader: Reader, touch: Touch) -> bool:
     for set_up in scene.init_trace.touches.values():  # as in: dataset.worker = worker_id
         name = set_up.label.rpartition(".")[2]
         is_read = name in own and set_up.owner is reader.node.value
-        if is_read and bytecode.STORE in set_up.verbs and not _FOR_DRAWS.search(name):
+        if is_read and bytecode.STORE in set_up.verbs and not _NAMES_A_SEED.search(name):
             return True
     attribute = touch.label.rpartition(".")[2].partition("[")[0]
     calls_dataset = any(methods(reader.node.value, name) for name in init if "seed" not in name)

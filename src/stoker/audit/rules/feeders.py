@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker.audit import bytecode, graph
+from stoker.audit.key_use import KeyUse
 from stoker.audit.rules import BUILD_PER_WORKER, SPLIT_BY_WORKER
 from stoker.audit.rules.cursors import GIVING, QUEUES, TAKING
 from stoker.audit.scene import Finding, Hazard, Limit, Reader, Scene
-from stoker.audit.trace import KeyUse, Touch, Trace, methods
+from stoker.audit.trace import Touch, Trace, methods
 
 _FILLING = GIVING | {"__setitem__", "update", bytecode.STORE}
 

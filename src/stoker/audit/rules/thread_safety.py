@@ -18,18 +18,25 @@ _HANDLES = ("VideoCapture", "_TemporaryFileWrapper", "InputContainer", "mmap", "
 
 
 def refuse_shared_handles(scene: Scene) -> None:
+    if (handle := shared_handle(scene)) is not None:
+        raise ValueError(
+            f"threads={scene.job.threads!r} cannot be used: the threads would share the "
+            f"position of {handle.label} and read one another's data. Give each thread its own "
+            "with stoker.PerWorker(YourDataset, ...), open it in __getitem__, read with "
+            "os.pread, or hold a lock around the seek and the read."
+        )
+
+
+def shared_handle(scene: Scene) -> Touch | None:
     for reader in scene.readers:
         touches = reader.trace.touches.values()
         if any(is_a(touch.value, _LOCKS) for touch in touches):
             continue
         seeks_descriptor = "lseek" in reader.trace.names
-        for touch in (t for t in touches if _is_moved(t) or (seeks_descriptor and _is_open(t))):
-            raise ValueError(
-                f"threads={scene.job.threads!r} cannot be used: the threads would share the "
-                f"position of {touch.label} and read one another's data. Give each thread its own "
-                "with stoker.PerWorker(YourDataset, ...), open it in __getitem__, read with "
-                "os.pread, or hold a lock around the seek and the read."
-            )
+        for touch in touches:
+            if _is_moved(touch) or (seeks_descriptor and _is_open(touch)):
+                return touch
+    return None
 
 
 def _is_open(touch: Touch) -> bool:

@@ -8,20 +8,30 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from stoker.doctor.analysis import findings, hangs, messages, plans, remedies, rewrite
+from stoker.doctor.analysis import (
+    findings,
+    gains,
+    hangs,
+    hotspots,
+    messages,
+    plans,
+    remedies,
+    rewrite,
+)
 from stoker.doctor.analysis.plans import Changes
 from stoker.doctor.analysis.subject import Subject
 from stoker.doctor.analysis.verdicts import Case
 from stoker.doctor.report import Finding, size
 
 _WORTHWHILE = 1.12
-# Of the best gain, for a plainer change to be preferred.
+# A plainer change is preferred if it has this share of the best gain.
 _AS_GOOD, _AS_GOOD_BY_ESTIMATE = 0.9, 0.45
 _CAVEATS = {
     "threads": "The dataset must be thread-safe.",
     "schedule": "Each sample gets its own seed, so random draws differ from torch's.",
     "persistent_workers": "Workers then keep their copy of the dataset between epochs.",
 }
+_PER_WORKER = "Build the dataset in each worker, where its threads and handles then live."
 _SPLIT = """\
 import itertools
 
@@ -57,9 +67,9 @@ def advise(case: Case) -> Iterator[Finding]:
     found = [better] if better else []
     if better is None or (case.slowness == "transfer" and not better.measured):
         found += remedies.less_work(case)
-    # Advice with no gain of its own stands alone, or else falls with what it is an alternative to.
-    gains = [advice.gain for advice in found if advice.gain is not None]
-    if max(gains, default=math.inf) >= _WORTHWHILE:
+    # Advice with no gain of its own is dropped only if the advice beside it gains too little.
+    stated = [advice.gain for advice in found if advice.gain is not None]
+    if max(stated, default=math.inf) >= _WORTHWHILE:
         yield from (advice for advice in found if (advice.gain or math.inf) >= _WORTHWHILE)
 
 
@@ -80,7 +90,7 @@ def _for_repairs(subject: Subject) -> Iterator[Finding]:
 
 def _for_crowding(case: Case) -> Iterator[Finding]:
     subject = case.subject
-    for crowding in findings.oversubscription(case):
+    for crowding in hotspots.oversubscription(case):
         if (place := crowding.place) is None or (place == subject.site and subject.workers):
             continue  # too many workers, which other arguments put right
         if "ThreadPool" in place.source and subject.workers:
@@ -95,17 +105,17 @@ def _for_crowding(case: Case) -> Iterator[Finding]:
 
 def _better_arguments(case: Case) -> Finding | None:
     subject = case.subject
-    gains, reason = plans.measured(case)
-    measured = bool(gains)
-    gains = gains or [(each, plans.estimated(case, each)) for each in plans.candidates(case)]
-    best, taken = max((gain for _, gain in gains), default=0.0), plans.cores_taken(subject)
+    rated, reason = gains.measured(case)
+    measured = bool(rated)
+    rated = rated or [(each, gains.estimated(case, each)) for each in plans.candidates(case)]
+    best, taken = max((gain for _, gain in rated), default=0.0), gains.cores_taken(subject)
     if measured and best < _WORTHWHILE and taken:
-        gains, measured = [(each, plans.estimated(case, each)) for each, _ in gains], False
-        best, reason = max(gain for _, gain in gains), "other programs were using the cores"
+        rated, measured = [(each, gains.estimated(case, each)) for each, _ in rated], False
+        best, reason = max(gain for _, gain in rated), "other programs were using the cores"
     if best < _WORTHWHILE:
         return None
     enough = max(best * (_AS_GOOD if measured else _AS_GOOD_BY_ESTIMATE), _WORTHWHILE)
-    changes, gain = next(each for each in gains if each[1] >= enough)
+    changes, gain = next(each for each in rated if each[1] >= enough)
     parts = [f"Pass {rewrite.listed(changes)}."]
     if subject.instances > 1 and "persistent_workers" in changes:
         parts.insert(0, "Make the loader once, before the loop over epochs.")
@@ -121,10 +131,10 @@ def _better_arguments(case: Case) -> Finding | None:
 def _for_a_hang(case: Case) -> Iterator[Finding]:
     subject, loader = case.subject, case.subject.loader
     proven = hangs.proven(subject)
-    frames = case.hangs[0].frames if case.hangs else proven[0].frames
     if case.hangs:  # the loader's own reports come with their cause
         from stoker import reports  # which imports torch
 
+        frames = case.hangs[0].frames
         stack: Any = [
             SimpleNamespace(file=f.file, source=subject.recording.source(f.file, f.line))
             for f in frames
@@ -135,11 +145,11 @@ def _for_a_hang(case: Case) -> Iterator[Finding]:
         yield Finding("advice", message, subject.blamed(frames)[0], code=code)
     cured = any(map(messages.says_forks_were_given_up, proven))
     if cured and not case.hangs and not any(note.topic == "raised" for note in proven):
-        yield _per_worker(subject)
+        yield Finding("advice", _PER_WORKER, subject.site, code=rewrite.per_worker(subject))
     elif cured and case.hangs and case.hangs[0].worker is None:
         pass  # a timeout does not apply in the training process
     elif not loader.is_stream and all(hang.in_sample for hang in case.hangs):
-        longest = max((sample.seconds for sample in findings.slowest(subject)), default=0.0)
+        longest = max((sample.seconds for sample in hotspots.slowest(subject)), default=0.0)
         changes: Changes = {"timeout": max(10, math.ceil(10 * longest)), "on_error": "skip"}
         changes |= {} if loader.arguments["num_workers"] else {"num_workers": 1}
         message = "Until that is fixed, the loader can leave out a sample that hangs, and go on."
@@ -152,17 +162,12 @@ def _for_a_hang(case: Case) -> Iterator[Finding]:
         yield Finding("advice", message, subject.site, code=code)
 
 
-def _per_worker(subject: Subject, more: str = "") -> Finding:
-    message = f"Build the dataset in each worker, where its threads and handles then live.{more}"
-    return Finding("advice", message, subject.site, code=rewrite.per_worker(subject))
-
-
 def _for_wrong_data(subject: Subject) -> Iterator[Finding]:
     loader, said = subject.loader, {note.topic: note.message for note in subject.notes}
     if "PerWorker" in said.get("fewer", ""):
-        advice = _per_worker(subject, " Each copy must then read a share of its own.")
+        message = f"{_PER_WORKER} Each copy must then read a share of its own."
         share = f"\n\n# in {loader.dataset}.__init__:\n{remedies.OWN_SHARE}"
-        yield Finding("advice", advice.message, advice.place, code=advice.code + share)
+        yield Finding("advice", message, subject.site, code=rewrite.per_worker(subject) + share)
     if "repeats" in said and loader.is_stream:
         message = (
             "Wrap the dataset, so that each worker keeps its own records. Splitting the source "

@@ -86,6 +86,7 @@ class Blame:
 
 
 def wall(ticks: list[Tick]) -> float:
+    """Their seconds, with samples in flight together counted once."""
     return sum(tick.seconds * tick.share for tick in ticks)
 
 
@@ -183,28 +184,32 @@ def _moments(began: float, ended: float) -> Iterator[tuple[int, float]]:
 
 
 def _charge(subject: Subject, ticks: dict[Cause, list[Tick]]) -> dict[Cause, float]:
+    """The seconds of waiting that each cause explains. The training process's own work is first."""
     Amounts = defaultdict[int, defaultdict[Cause, float]]
-    here, there = Amounts(lambda: defaultdict(float)), Amounts(lambda: defaultdict(float))
+    in_loop = Amounts(lambda: defaultdict(float))
+    in_workers = Amounts(lambda: defaultdict(float))
     for cause, each in ticks.items():
         for tick in each:
+            doing = in_loop if tick.worker is None else in_workers
             for moment, seconds in _moments(tick.ended - tick.seconds, tick.ended):
-                (here if tick.worker is None else there)[moment][cause] += seconds * tick.share
+                doing[moment][cause] += seconds * tick.share
     waiting, starting = defaultdict[int, float](float), defaultdict[int, float](float)
     for call in subject.calls:
         for moment, seconds in _moments(call.began, call.ended):
             waiting[moment] += seconds
-    for began, ended in _comings_and_goings(subject):
+    for began, ended in _starts_and_ends(subject):
         for moment, seconds in _moments(began, ended):
             starting[moment] += seconds
     waits = dict.fromkeys(ticks, 0.0)
     for moment, left in waiting.items():
-        for amounts, cap in ((here[moment], True), (there[moment], False)):
+        for amounts, is_loops in ((in_loop[moment], True), (in_workers[moment], False)):
             total = sum(amounts.values())
-            # Workers that have only just begun explain only that much of the moment.
-            taken = min(left, total) if cap or starting[moment] else left if total else 0.0
+            # Workers at work explain all the rest of a moment, unless they have only just begun.
+            explains_all = total and not is_loops and not starting[moment]
+            taken = left if explains_all else min(left, total)
             for cause, seconds in amounts.items():
-                at_edge = cap and cause == "transfer" and subject.workers and starting[moment]
-                waits["startup" if at_edge else cause] += taken * seconds / (total or 1)
+                forking = is_loops and cause == "transfer" and subject.workers and starting[moment]
+                waits["startup" if forking else cause] += taken * seconds / (total or 1)
             left -= taken
         waits["startup"] += min(left, starting[moment])
     # Waits too short for a tick to land in are like those that one did land in.
@@ -215,7 +220,7 @@ def _charge(subject: Subject, ticks: dict[Cause, list[Tick]]) -> dict[Cause, flo
     return {c: s if c == "startup" else s * rest / seen for c, s in waits.items()}
 
 
-def _comings_and_goings(subject: Subject) -> Iterator[tuple[float, float]]:
+def _starts_and_ends(subject: Subject) -> Iterator[tuple[float, float]]:
     """When workers were being started or ended, which no tick of theirs can show."""
     births = sorted(joined.at for joined in subject.joined)
     asked = subject.loader.arguments["num_workers"]

@@ -6,7 +6,15 @@ import signal
 from typing import Any
 
 from stoker.doctor import places
-from stoker.doctor.analysis import advice, findings, hangs, plans, timeline, verdicts
+from stoker.doctor.analysis import (
+    advice,
+    findings,
+    hangs,
+    hotspots,
+    plans,
+    timeline,
+    verdicts,
+)
 from stoker.doctor.analysis.blame import Effort
 from stoker.doctor.analysis.subject import Subject, subjects
 from stoker.doctor.analysis.verdicts import Case
@@ -49,7 +57,6 @@ def _report(case: Case) -> LoaderReport:
         dataset=loader.dataset,
         place=subject.made_at,
         rank=loader.rank,
-        pid=loader.pid,
         arguments=loader.arguments,
         verdict=case.verdict,
         summary=_summary(case),
@@ -58,7 +65,7 @@ def _report(case: Case) -> LoaderReport:
         seconds=subject.seconds,
         batches=subject.batches,
         samples=round(made * subject.batches / subject.batches_made),
-        slowest=findings.slowest(subject),
+        slowest=hotspots.slowest(subject),
         findings=[*findings.gather(case), *advice.advise(case)],
         spans=timeline.spans(case),
         memory=timeline.memory(subject),

@@ -1,15 +1,13 @@
-"""Which arguments are worth trying on a loader, and what gain a trial or a model gives them."""
+"""Which arguments are worth trying on a loader, and how a trial of them is to run."""
 
 from __future__ import annotations
 
 import math
-import statistics
 from typing import Any, NamedTuple
 
-from stoker.doctor.analysis.blame import Effort, wall
+from stoker.doctor.analysis.blame import Effort
 from stoker.doctor.analysis.subject import Subject
 from stoker.doctor.analysis.verdicts import Case
-from stoker.doctor.records import Trial
 
 Changes = dict[str, Any]
 
@@ -18,9 +16,7 @@ _MOST_WAITING_WORKERS = 8  # for each core
 _ENDLESS = 1000  # batches or epochs, where the real number is not known
 _LONGEST_TRIAL = 15.0
 _WORTH_PERSISTING = 0.15  # of the wait
-_CROWDED = 0.3
-_HANDOVER = 3e-4  # seconds that even the smallest batch from a worker costs the loop
-_LIKE_THE_SCRIPT = 0.55, 1.8
+HANDOVER = 3e-4  # seconds that even the smallest batch from a worker costs the loop
 
 
 class Plan(NamedTuple):
@@ -28,8 +24,8 @@ class Plan(NamedTuple):
     candidates: list[Changes]
     batches: int  # in one of the script's epochs
     cut: int  # if not 0, a trial's epochs end after that many batches
-    seconds: float
-    limit: float
+    seconds: float  # for which to time it
+    limit: float  # seconds after which it is given up
     step: float
     step_cpu: float
     repeats: bool  # there are several epochs
@@ -49,13 +45,14 @@ def epoch_count(subject: Subject) -> int:
     return len(subject.epochs) if subject.recording.ending.how == "exited" else _ENDLESS
 
 
-def _step(subject: Subject) -> tuple[float, float]:
+def mean_step(subject: Subject) -> tuple[float, float]:
+    """Seconds that a training step takes, and its CPU seconds."""
     count = len(subject.steps) or 1
     seconds, cpu = subject.stepped / count, sum(step.cpu for step in subject.steps) / count
     return seconds, min(cpu, seconds * subject.loader.cores)
 
 
-def _effort(case: Case) -> tuple[float, float]:
+def batch_effort(case: Case) -> tuple[float, float]:
     """Seconds that a batch takes with a core to itself, and its CPU seconds."""
     ticks, made = case.blame.ticks, case.subject.batches_made
     effort = Effort.of(ticks["load"] + ticks["stragglers"] + ticks["transfer"])
@@ -68,7 +65,7 @@ def has_tiny_batches(case: Case) -> bool:
     collating = [tick for tick in ticks["transfer"] if tick.stage == "collate"]
     effort = Effort.of(ticks["load"] + ticks["stragglers"] + collating)
     sampled = subject.loader.arguments["executor"] == "local"
-    is_quick = (effort.cpu + effort.blocked) / subject.batches_made < 2 * _HANDOVER
+    is_quick = (effort.cpu + effort.blocked) / subject.batches_made < 2 * HANDOVER
     return sampled and is_quick and case.slowness in ("cpu", "transfer")
 
 
@@ -78,25 +75,28 @@ def candidates(case: Case) -> list[Changes]:
     given, cores, workers = loader.arguments, loader.cores, subject.workers
     if workers < given["num_workers"] and loader.stateful:
         return []  # the loader has refused those that were asked for
-    enough = math.ceil(1.5 * _effort(case)[0] / max(_step(subject)[0], 1e-4))
-    computing = max(1, min(cores, max(enough, 2)))
-    waiting = min(max(enough, 2 * workers, 2), max(_MOST_WAITING_WORKERS * cores, 2 * workers))
-    found: list[Changes] = []
     if case.is_outside_the_dataset:
         return []
     if has_tiny_batches(case):
         return [{"num_workers": 0}] if workers and not loader.needs_workers else []
-    if case.slowness in ("cpu", "transfer") and (workers < computing or workers > cores):
-        found = [{"num_workers": computing}]
+    # Workers that would keep up with the step, with some to spare.
+    enough = math.ceil(1.5 * batch_effort(case)[0] / max(mean_step(subject)[0], 1e-4))
+    to_compute = max(1, min(cores, max(enough, 2)))
+    to_wait = min(max(enough, 2 * workers, 2), max(_MOST_WAITING_WORKERS * cores, 2 * workers))
+    found: list[Changes] = []
+    if case.slowness in ("cpu", "transfer") and (workers < to_compute or workers > cores):
+        found = [{"num_workers": to_compute}]
     elif case.slowness == "io":
         threads = min(given["batch_size"] or 1, _MOST_THREADS)
-        found = [{"num_workers": waiting}]
-        if not (loader.is_stream or loader.shares_handles) and threads > _threads(given, threads):
+        found = [{"num_workers": to_wait}]
+        if not (loader.is_stream or loader.shares_handles) and threads > thread_count(
+            given, threads
+        ):
             found.insert(0, {"num_workers": max(workers, min(cores, 2)), "threads": threads})
     elif case.slowness == "stragglers":
         slow = Effort.of(case.blame.ticks["stragglers"])
         spread = {"prefetch_factor": 8} if loader.is_stream else {"schedule": "sample"}
-        found = [{"num_workers": max(workers, computing), **spread}]
+        found = [{"num_workers": max(workers, to_compute), **spread}]
         if slow.blocked > slow.cpu:
             found.append({"num_workers": max(2 * workers, 4 * min(cores, 4)), **spread})
     if loader.stateful or (loader.is_stream and not loader.splits_itself):
@@ -111,7 +111,7 @@ def candidates(case: Case) -> list[Changes]:
     return [changes for changes in found if changes]
 
 
-def _threads(arguments: dict[str, Any], automatic: int) -> int:
+def thread_count(arguments: dict[str, Any], automatic: int) -> int:
     threads = arguments.get("threads", 1)
     return automatic if threads == "auto" else int(threads)
 
@@ -144,7 +144,7 @@ def plan(case: Case, seconds: float) -> Plan | None:
         return None
     limit = 6 + 3 * (needed + 2 * start)
     name, repeats = subject.loader.loader, epoch_count(subject) > 1
-    return Plan(name, changes, batches, count, seconds, limit, *_step(subject), repeats)
+    return Plan(name, changes, batches, count, seconds, limit, *mean_step(subject), repeats)
 
 
 def whole_epoch(plan: Plan, arrivals: list[float], seconds: float, workers: int) -> float:
@@ -157,73 +157,3 @@ def whole_epoch(plan: Plan, arrivals: list[float], seconds: float, workers: int)
     # Workers deliver in rounds, and the first round holds their start.
     period = max(plan.step, (arrivals[-1] - arrivals[workers - 1]) / (count - workers))
     return seconds + (plan.batches - count) * period
-
-
-def _per_epoch(trial: Trial, epochs: int) -> float:
-    first, *later = trial.epochs
-    return (first + (epochs - 1) * statistics.mean(later or [first])) / epochs
-
-
-def measured(case: Case) -> tuple[list[tuple[Changes, float]], str]:
-    """Each change that was tried with its gain, or else why there is no measurement."""
-    subject, verdict = case.subject, case.verdict
-    baseline = next((trial for trial in subject.trials if not trial.changes), None)
-    tried = [trial for trial in subject.trials if trial.changes and trial.epochs]
-    if failed := next((trial for trial in subject.trials if trial.failure and not tried), None):
-        if subject.recording.ending.how == "exited" and "FileNotFoundError" in failed.failure:
-            return [], "the dataset's files had gone by the time that the script ended"
-        return [], f"the trial was given up, as {failed.failure}"
-    if baseline is None or not baseline.epochs or not tried:
-        return [], why_unsafe(subject)
-    before = _per_epoch(baseline, epoch_count(subject))
-    seen = subject.seconds / max(subject.batches, 1) * epoch_length(subject)
-    if not _LIKE_THE_SCRIPT[0] <= before / seen <= _LIKE_THE_SCRIPT[1]:
-        return [], "a trial did not run at the script's pace, perhaps because of a cache"
-    # A short trial meets few slow samples, so the script's own run has a say in the baseline.
-    if verdict == "stragglers":
-        before = (before + 2 * seen) / 3
-    return [(t.changes, before / _per_epoch(t, epoch_count(subject))) for t in tried], ""
-
-
-def cores_taken(subject: Subject) -> float:
-    """By other programs, while the trials ran. 0 unless that is enough to matter."""
-    idle = [trial.idle_cores for trial in subject.trials if trial.idle_cores is not None]
-    taken = subject.loader.cores - statistics.median(idle) if idle else 0.0
-    return taken if taken >= _CROWDED * subject.loader.cores else 0.0
-
-
-def estimated(case: Case, changes: Changes) -> float:
-    """The loop can go no faster than its step, its workers, or its cores."""
-    subject = case.subject
-    after = {**subject.loader.arguments, "num_workers": subject.workers, **changes}
-    (step, step_cpu), (alone, cpu) = _step(subject), _effort(case)
-    startup, batches = case.blame.waits["startup"], max(subject.batches, 1)
-    steady = (subject.seconds - startup) / batches
-    if changes.get("num_workers") == 0:
-        loading = wall(case.blame.ticks["load"]) / subject.batches_made
-        return steady / (step + loading + _HANDOVER / 2)
-    if changes.keys() - {"persistent_workers"}:
-        lanes = max(1, after["num_workers"])
-        alone /= _threads(after, 1) / _threads(subject.loader.arguments, 1)
-        bounds = (
-            step + _HANDOVER,
-            alone / lanes,
-            cpu / lanes,
-            (cpu + step_cpu) / subject.loader.cores,
-        )
-        one_lane = steady * subject.workers or steady - step
-        in_proportion = one_lane / lanes / _threads(changes, 1)
-        steady = min(steady, max(*bounds, in_proportion))
-    start, length = startup / len(subject.epochs), epoch_length(subject)
-    before = start + length * (subject.seconds - startup) / batches
-    if changes.get("persistent_workers"):
-        start /= epoch_count(subject)
-    return before / max(start + length * steady, 1e-9)
-
-
-def without(case: Case, share: float) -> float:
-    """The gain from doing away with that share of the work of loading."""
-    subject = case.subject
-    in_place = subject.stepped + subject.waited * (1 - share)
-    after = max(subject.stepped, subject.seconds * (1 - share)) if subject.workers else in_place
-    return subject.seconds / max(after, subject.seconds / 100, 1e-9)

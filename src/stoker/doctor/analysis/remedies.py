@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from stoker.doctor.analysis import findings, plans, rewrite
+from stoker.doctor.analysis import gains, hotspots, plans, rewrite
 from stoker.doctor.analysis.blame import wall
 from stoker.doctor.analysis.rewrite import Code
 from stoker.doctor.analysis.subject import Subject
@@ -41,10 +41,10 @@ for indices in order.split({size}):
 
 def less_work(case: Case) -> Iterator[Finding]:
     subject, loader = case.subject, case.subject.loader
-    hottest = next(findings.lines(case), None)
+    hottest = next(hotspots.lines(case), None)
     place = hottest.place if hottest else None
     share = wall(case.blame.ticks[case.cause]) / (wall(subject.ticks) or 1)
-    tried = [rewrite.listed(changes) for changes, _ in plans.measured(case)[0]]
+    tried = [rewrite.listed(changes) for changes, _ in gains.measured(case)[0]]
     lead = f"A trial of {' and of '.join(tried)} gained nothing. " if tried else ""
     if case.slowness == "startup":
         yield _starting_once(case, lead, place)
@@ -54,7 +54,7 @@ def less_work(case: Case) -> Iterator[Finding]:
             "training process, so workers and threads do not help. The gain is for half of its "
             "time."
         )
-        yield Finding("advice", message, place, gain=plans.without(case, share / 2))
+        yield Finding("advice", message, place, gain=gains.without(case, share / 2))
     elif not place and plans.has_tiny_batches(case) and subject.waited < _BRIEF * subject.batches:
         yield _fewer_batches(case, lead)
     elif case.slowness == "transfer" and (subject.batch_bytes >= LARGE_BATCH or not place):
@@ -65,7 +65,7 @@ def less_work(case: Case) -> Iterator[Finding]:
             f"Give each worker its own share of the source in __iter__, then pass "
             f"num_workers={workers}. Without that split every worker would read all of it."
         )
-        gain = plans.estimated(case, {"num_workers": workers})
+        gain = gains.estimated(case, {"num_workers": workers})
         yield Finding("advice", message, subject.search("def __iter__"), code=OWN_SHARE, gain=gain)
     elif not (loader.stateful and subject.workers < loader.arguments["num_workers"]):
         full = case.slowness in ("cpu", "transfer") and subject.workers >= loader.cores
@@ -117,13 +117,13 @@ def _smaller_batches(case: Case, lead: str, share: float) -> Finding:
         "images = images.to(device).float().div(255)  # in the step"
     )
     code = code if case.subject.batch_bytes >= LARGE_BATCH else ""
-    gain = plans.without(case, 0.75 * share)
-    return Finding("advice", message, findings.returned_at(case.subject), code=code, gain=gain)
+    gain = gains.without(case, 0.75 * share)
+    return Finding("advice", message, hotspots.returned_at(case.subject), code=code, gain=gain)
 
 
 def _cheaper(case: Case, lead: str, hottest: Finding | None, share: float) -> Finding:
     subject, what, move, code = case.subject, "this line" if hottest else "samples", "", ""
-    if found := findings.installed_transform(case):
+    if found := hotspots.installed_transform(case):
         frame, hottest = found
         what, step = frame.transform, rewrite.call_at(subject, hottest.place, frame.transform)
         movable = "torchvision" in frame.file and _PIXELWISE.search(what)
@@ -133,7 +133,7 @@ def _cheaper(case: Case, lead: str, hottest: Finding | None, share: float) -> Fi
             code = rewrite.with_arguments(subject, changes, _ON_DEVICE.format(step=step))
     place, share = (hottest.place, hottest.share or share) if hottest else (None, share)
     message = f"{lead}Make {what} cheaper. The gain is for half of its time.{move}"
-    return Finding("advice", message, place, code=code, gain=plans.without(case, share / 2))
+    return Finding("advice", message, place, code=code, gain=gains.without(case, share / 2))
 
 
 def _may_be_random(subject: Subject) -> bool:
@@ -156,7 +156,7 @@ def _precomputing(case: Case) -> Iterator[Finding]:
         kept = "stoker.SharedList(source[i] for i in range(len(source)))"
         code = rewrite.around_dataset(subject, kept, "import stoker")
         share = 1 - wall(case.blame.ticks["transfer"]) / (wall(subject.ticks) or 1)
-        yield Finding("advice", message, subject.site, code=code, gain=plans.without(case, share))
+        yield Finding("advice", message, subject.site, code=code, gain=gains.without(case, share))
 
 
 def _more_machines(subject: Subject) -> Iterator[Finding]:

@@ -32,13 +32,12 @@ class Charts:
         self._began = min(span.began for span in loader.spans)
         self._seconds = max(max(span.ended for span in loader.spans) - self._began, 1e-6)
         self._lanes = defaultdict[int | None, list[Span]](list)
-        has_workers = any(span.lane is not None for span in loader.spans)
+        self._has_workers = any(span.lane is not None for span in loader.spans)
         for span in loader.spans:
             # Loading in the training process would hide the wait that it is.
             apart = span.lane is None and span.kind not in ("step", "wait")
             self._lanes[-1 if apart else span.lane].append(span)
         self._order = sorted(self._lanes, key=lambda lane: -2 if lane is None else lane)
-        self._has_workers = has_workers
 
     def rows(self) -> Iterator[tuple[Content, Element]]:
         """Each chart with its label."""

@@ -37,14 +37,13 @@ def render(report: Report) -> str:
 
 
 def _loader(loader: LoaderReport, number: int) -> Element:
-    made = f" at {loader.place.file}:{loader.place.line}" if loader.place else ""
     return tag(
         "section",
         tag(
             "h2", tag("span", loader.verdict, kind=f"verdict {loader.verdict}"), " ", loader.summary
         ),
-        tag("p", tag("code", f"{loader.title}{made}")),
-        tag("p", ". ".join(filter(None, [loader.figures, words.causes(loader)])), ".", kind="note"),
+        tag("p", tag("code", words.origin(loader))),
+        tag("p", words.figures(loader), kind="note"),
         _figure(loader, number),
         [
             [tag("h3", heading), tag("ul", map(_finding, findings))]

@@ -22,7 +22,7 @@ Line = tuple[int, Text | Syntax]  # with its indent
 def show(report: Report, stream: TextIO) -> None:
     console = Console(file=stream, force_terminal=stream.isatty(), markup=False, highlight=False)
     encoding = stream.encoding or "utf-8"
-    for indent, line in _lines(report, rich=console.is_terminal):
+    for indent, line in _lines(report, in_colour=console.is_terminal):
         if isinstance(line, Text):
             line.plain = line.plain.encode(encoding, "backslashreplace").decode(encoding)
         if console.is_terminal:
@@ -40,26 +40,25 @@ def _text(value: object, style: str = "", *, keep: str = "\n") -> Text:
     return Text.assemble((words.visible(value, keep=keep), style), overflow="fold")
 
 
-def _lines(report: Report, *, rich: bool) -> Iterator[Line]:
+def _lines(report: Report, *, in_colour: bool) -> Iterator[Line]:
     yield 0, Text()
     yield 0, _text(f"stoker doctor: {report.script}", "bold", keep="")
     for note in report.notes:
         yield 0, _text(note, "red" if report.failed else "dim")
     for loader in report.loaders:
-        yield from _loader(loader, rich=rich)
+        yield from _loader(loader, in_colour=in_colour)
 
 
-def _loader(loader: LoaderReport, *, rich: bool) -> Iterator[Line]:
+def _loader(loader: LoaderReport, *, in_colour: bool) -> Iterator[Line]:
     colour = _COLOURS.get(loader.verdict, "yellow")
     yield 0, Text()
     yield 0, _text(f"Verdict: {loader.verdict}.", f"bold {colour}") + _text(f" {loader.summary}")
-    if rich:
+    if in_colour:
         waiting = round(_BAR * loader.wait_fraction)
         bar = Text.assemble((" " * waiting, f"on {colour}"), (" " * (_BAR - waiting), "on grey30"))
         yield 2, bar + Text(f" {loader.wait_fraction:.0%} waiting")
-    made = f" at {loader.place.file}:{loader.place.line}" if loader.place else ""
-    yield 2, _text(f"{loader.title}{made}", keep="")
-    yield 2, _text(". ".join(filter(None, [loader.figures, words.causes(loader)])) + ".", "dim")
+    yield 2, _text(words.origin(loader), keep="")
+    yield 2, _text(words.figures(loader), "dim")
     for heading, findings in words.sections(loader):
         yield 0, Text()
         yield 2, Text(heading, "bold")

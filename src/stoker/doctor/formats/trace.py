@@ -55,14 +55,14 @@ def _nested(spans: list[Span], origin: float) -> Iterator[tuple[Span, int, int]]
     The edges of a sampled span are a few milliseconds out, so it is fitted to the exact ones.
     """
 
-    def ticks(span: Span) -> tuple[int, int]:
+    def microseconds(span: Span) -> tuple[int, int]:
         return round((span.began - origin) * 1e6), round((span.ended - origin) * 1e6)
 
-    exact = sorted((*ticks(span), span) for span in spans if span.kind not in _SAMPLED)
+    exact = sorted((*microseconds(span), span) for span in spans if span.kind not in _SAMPLED)
     starts = [began for began, _, _ in exact]
     fitted = list(exact)
     for span in (span for span in spans if span.kind in _SAMPLED):
-        began, ended = ticks(span)
+        began, ended = microseconds(span)
         place = bisect.bisect(starts, (began + ended) // 2)
         if place and exact[place - 1][1] > (began + ended) // 2:
             began, ended = max(began, exact[place - 1][0]), min(ended, exact[place - 1][1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from stoker.doctor.report import Finding, Kind, LoaderReport
+from stoker.doctor.report import Finding, Kind, LoaderReport, count, duration
 
 _HEADINGS: dict[str, tuple[Kind, ...]] = {
     "Where it is stuck": ("hang",),
@@ -41,11 +41,22 @@ def gain(finding: Finding) -> str:
     return f"{finding.gain:.1f}x as fast ({how})"
 
 
-def causes(loader: LoaderReport) -> str:
+def origin(loader: LoaderReport) -> str:
+    place = loader.place
+    return f"{loader.title} at {place.file}:{place.line}" if place else loader.title
+
+
+def figures(loader: LoaderReport) -> str:
+    rate = loader.samples / loader.seconds if loader.seconds else 0
+    batches = f"{count(loader.batches, 'batch')} in {duration(loader.seconds)}"
+    return f"{batches}, {rate:,.0f} samples/s.{_causes(loader)}"
+
+
+def _causes(loader: LoaderReport) -> str:
     if loader.verdict in ("not-bottleneck", "hang"):
         return ""
     shares = [f"{cause} {part:.0%}" for cause, part in loader.wait_by_cause.items() if part >= 0.03]
-    return f"The wait: {', '.join(shares)}" if shares else ""
+    return f" The wait: {', '.join(shares)}." if shares else ""
 
 
 def visible(text: object, *, keep: str = "\n") -> str:

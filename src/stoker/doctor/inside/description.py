@@ -67,9 +67,9 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
         scene = Scene(job, 2)
         found = found._replace(
             splits_itself=scene.code_names("get_worker_info") or not graph.is_users(type(dataset)),
-            stateful=_state(scene),
+            stateful=_why_stateful(scene),
             side_effect=_side_effect(scene),
-            shares_handles=_shares_handles(scene),
+            shares_handles=thread_safety.shared_handle(scene) is not None,
             pools=_running_pools() if loader.num_workers else (),
             functions=_functions(scene),
             needs_workers=_needs_workers(loader) or scene.code_names("get_worker_info"),
@@ -82,7 +82,7 @@ def _needs_workers(loader: Any) -> bool:
     return any(given) or loader.persistent_workers or loader.prefetch_factor not in (None, 2)
 
 
-def _state(scene: Scene) -> str:
+def _why_stateful(scene: Scene) -> str:
     if (hazard := inspection.inspect(scene.job, 2, forking=True).hazard) is not None:
         return hazard.problem
     if scene.job.is_stream:
@@ -103,14 +103,6 @@ def _side_effect(scene: Scene) -> str:
             if graph.package_of(type(touch.value)) == "multiprocessing" and touch.verbs:
                 return f"it shares {touch.label} with other processes"
     return ""
-
-
-def _shares_handles(scene: Scene) -> bool:
-    try:
-        thread_safety.refuse_shared_handles(scene)
-    except ValueError:
-        return True
-    return False
 
 
 def _running_pools() -> tuple[str, ...]:

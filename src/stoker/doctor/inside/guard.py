@@ -28,14 +28,14 @@ class SideEffect(BaseException):
     """Gets past the dataset's `except Exception`."""
 
 
-def raise_guard() -> None:
+def forbid_side_effects() -> None:
     sys.dont_write_bytecode = True
     sys.addaudithook(_refuse_changes)
 
 
 def guarded_start(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     """For workers that are not forks of a guarded process."""
-    raise_guard()
+    forbid_side_effects()
     if worker_init_fn is not None:
         worker_init_fn(worker)
 

@@ -28,8 +28,8 @@ _STAGES: dict[int, Stage] = {
     Phase.PACKING: "pack",
 }
 _MOST_THREADS = 8  # looked at in one tick
-_MOSTLY = 0.85
-_NAMED_AFTER = 0.2
+_BUSY_SHARE = 0.85
+_NAMED_AFTER = 0.2  # seconds that a sample lasts before its index is looked up
 _units = itertools.count()
 
 
@@ -95,28 +95,30 @@ class Watch:
         task = 0 if cells is None else cells[progress.TASK]
         frames, boundary = stacks.below_loader(threads.get(clock.thread))
         position = 0 if cells is None else cells[progress.POSITION]
-        by_cpu = helped = False
+        is_loaders_own = on_other_threads = False
         if stage is None:
             if self.worker is not None or boundary is None:  # idle, or back in its loop
                 return []
-            by_cpu = not any(frame.users for frame in frames)
-            stage = "receive" if by_cpu or stacks.is_copying(boundary) else "loop"
+            is_loaders_own = not any(frame.users for frame in frames)
+            stage = "receive" if is_loaders_own or stacks.is_copying(boundary) else "loop"
         stage = "start" if self.starting else stage
         sights = [_Sight(stage, position, frames, boundary)]
         if lanes := [] if cells is None else progress.in_flight(cells):
-            sights, helped = self._lanes(threads, lanes, boundary), True
-        elif stacks.waits_for_pool(frames) and not by_cpu:
+            sights, on_other_threads = self._lanes(threads, lanes, boundary), True
+        elif stacks.waits_for_pool(frames) and not is_loaders_own:
             helpers = self._helpers(threads) or [[]]
             sights = [_Sight(stage, position, frames + each, boundary) for each in helpers]
-            helped = True
+            on_other_threads = True
         keys = [self._identify(task, sight, now) for sight in sights]
         self._units = {name: self._units[name] for name, _ in keys}
         totals = clock.totals()
         cpu, queued = totals[0] - self._counted[0], totals[1] - self._counted[1]
         self._counted = totals
-        if by_cpu:  # the rest of the loader's own time is its wait for workers
+        if is_loaders_own:  # the rest of the loader's own time is its wait for workers
             seconds = min(seconds, cpu)
-        elif cpu + queued < _MOSTLY * seconds and (helped or procfs.waits_for_thread(clock.native)):
+        elif cpu + queued < _BUSY_SHARE * seconds and (
+            on_other_threads or procfs.waits_for_thread(clock.native)
+        ):
             # Many threads that mostly wait also queue side by side, which is no sign of computing.
             most = 3 * process_cpu if lanes else seconds
             cpu, queued = max(cpu, process_cpu), min(queued + self._helpers_queued(), most)

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from stoker.audit.trace import TRANSFORMING
 from stoker.doctor import places
 from stoker.doctor.records import Frame
 from stoker.errors import show
 
 _MOST_FRAMES = 64
-_TRANSFORM_METHODS = ("__call__", "forward")
 _COPYING = tuple(
     places.PACKAGE + part
     for part in ("transport", f"fetching{os.sep}rows.py", f"fetching{os.sep}parts.py")
@@ -34,7 +34,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 def _describe(frame: FrameType) -> Frame:
     code, transform = frame.f_code, ""
     line = frame.f_lineno or code.co_firstlineno
-    if code.co_name in _TRANSFORM_METHODS and code.co_argcount:
+    if code.co_name in TRANSFORMING and code.co_argcount:
         owner = frame.f_locals.get(code.co_varnames[0])
         transform = "" if owner is None else type(owner).__name__
     return Frame(code.co_filename, line, code.co_name, places.is_users(code.co_filename), transform)

@@ -51,7 +51,7 @@ class Station:
         self.add = self._pending.append
         self._writing = threading.RLock()
         self._stacks: dict[tuple[Frame, ...], int] = {}
-        self._sampling: bool | None = None
+        self._sampling: bool | None = None  # None until it starts, which it does only once
         self._calls: memoryview[float] | None = None
         self._switch_interval = sys.getswitchinterval()
         # The handler comes before the file's name: the doctor signals whoever has such a file.

@@ -127,7 +127,7 @@ def _attempt(
         guard.disarm_open_files()
         for repair in repairs:
             repair()
-        guard.raise_guard()
+        guard.forbid_side_effects()
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -138,7 +138,7 @@ def _attempt(
         return [], f"it raised {type(error).__name__}: {error}".splitlines()[0][:300]
 
 
-class _First:
+class _FirstKeys:
     def __init__(self, keys: Iterable[Any], count: int) -> None:
         self._keys, self._count = keys, count
 
@@ -150,7 +150,7 @@ def _build(recipe: Recipe, changes: dict[str, Any], count: int) -> DataLoader[An
     job, arguments = recipe.job, {**recipe.arguments, **changes}
     if not arguments["num_workers"]:
         arguments.pop("prefetch_factor", None)
-    keys, start = _First(recipe.keys, count), job.worker_init_fn
+    keys, start = _FirstKeys(recipe.keys, count), job.worker_init_fn
     if launcher.default_method(arguments.get("multiprocessing_context")) != "fork":
         start = functools.partial(guard.guarded_start, start)
     arguments |= {"batch_sampler": keys} if job.batched else {"sampler": keys, "batch_size": None}
