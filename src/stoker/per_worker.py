@@ -29,7 +29,7 @@ class _Shape(NamedTuple):
         return cls(is_stream, length, bool(getattr(dataset, "__getitems__", None)))
 
 
-class _Survey(Dataset[Any]):
+class _ShapeFinder(Dataset[Any]):
     """Builds a throwaway copy. In the training process it would leave threads and handles."""
 
     def __init__(self, copies: Copies) -> None:
@@ -49,10 +49,12 @@ class _Survey(Dataset[Any]):
             return _Shape.of(self._copies.get())
 
 
-def _survey(copies: Copies) -> _Shape:
+def _find_shape(copies: Copies) -> _Shape:
     if copies.existing() is not None or get_worker_info() is not None:
         return _Shape.of(copies.get())
-    with DataLoader(_Survey(copies), None, num_workers=1, generator=torch.Generator()) as loader:
+    with DataLoader(
+        _ShapeFinder(copies), None, num_workers=1, generator=torch.Generator()
+    ) as loader:
         return _Shape(*next(iter(loader)))
 
 
@@ -76,7 +78,7 @@ class PerWorker(Dataset[Any]):
         if isinstance(factory, type) and issubclass(factory, Dataset):
             is_stream = issubclass(factory, IterableDataset)
         else:
-            shape = _survey(copies)
+            shape = _find_shape(copies)
             is_stream = shape.is_stream
         return _make(_PerWorkerStream if is_stream else cls, copies, shape)
 
@@ -93,7 +95,7 @@ class PerWorker(Dataset[Any]):
         return length
 
     def _get_shape(self) -> _Shape:
-        self._shape = self._shape or _survey(self._copies)
+        self._shape = self._shape or _find_shape(self._copies)
         return self._shape
 
     def __getitem__(self, key: Any) -> Any:

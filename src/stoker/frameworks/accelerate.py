@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,8 @@ import torch
 
 from stoker import options, ranks
 from stoker.errors import warn
-from stoker.frameworks.patching import after_import, is_stokers, wrap
+from stoker.frameworks.patching import Original, after_import, is_stokers, wrap
 
-_Original = Callable[..., Any]
 _EPOCH = "accelerate_iteration"
 
 _installed = False
@@ -48,7 +47,7 @@ def _inner(loader: Any) -> Any:
 
 
 def _adapt(
-    init: _Original,
+    init: Original,
     adapter: Any,
     dataset: Any,
     use_stateful_dataloader: bool = False,
@@ -61,7 +60,7 @@ def _adapt(
     adapter.use_stateful_dataloader = use_stateful_dataloader
 
 
-def _update_state(update: _Original, adapter: Any) -> None:
+def _update_state(update: Original, adapter: Any) -> None:
     """Called for every batch, so it must cost nothing where no state is wanted."""
     if not is_stokers(_inner(adapter)):
         update(adapter)
@@ -72,7 +71,7 @@ def _update_state(update: _Original, adapter: Any) -> None:
         adapter.dl_state_dict = None
 
 
-def _give_state(give: _Original, adapter: Any) -> Any:
+def _give_state(give: Original, adapter: Any) -> Any:
     state = give(adapter)
     if state is None and is_stokers(_inner(adapter)):
         raise RuntimeError(
@@ -83,7 +82,7 @@ def _give_state(give: _Original, adapter: Any) -> Any:
     return state
 
 
-def _load_state(load: _Original, adapter: Any, state_dict: Any) -> None:
+def _load_state(load: Original, adapter: Any, state_dict: Any) -> None:
     """Accelerate gives samplers its own count of epochs, which would start again from 0."""
     load(adapter, state_dict)
     if is_stokers(_inner(adapter)):
@@ -91,7 +90,7 @@ def _load_state(load: _Original, adapter: Any, state_dict: Any) -> None:
         adapter.iteration = state_dict.get(_EPOCH, 0)
 
 
-def _fetch_for_all_ranks(fetch: _Original, dispatcher: Any, iterator: Any) -> Any:
+def _fetch_for_all_ranks(fetch: Original, dispatcher: Any, iterator: Any) -> Any:
     """It reads a batch for each rank ahead, and can take them off only a state of torchdata's."""
     if not (is_stokers(_inner(dispatcher)) and dispatcher.use_stateful_dataloader):
         return fetch(dispatcher, iterator)
@@ -102,7 +101,7 @@ def _fetch_for_all_ranks(fetch: _Original, dispatcher: Any, iterator: Any) -> An
     return fetched
 
 
-def _save_checkpoint(save: _Original, *args: Any, **kwargs: Any) -> Any:
+def _save_checkpoint(save: Original, *args: Any, **kwargs: Any) -> Any:
     """All ranks would write their states to one file at once. It is kept for rank 0's."""
     given = inspect.signature(save).bind(*args, **kwargs).arguments
     files = _files_of_this_rank(given["output_dir"], given["dataloaders"])
@@ -112,7 +111,7 @@ def _save_checkpoint(save: _Original, *args: Any, **kwargs: Any) -> Any:
         return save(*args, **kwargs)
 
 
-def _load_checkpoint(load: _Original, *args: Any, **kwargs: Any) -> Any:
+def _load_checkpoint(load: Original, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(load).bind(*args, **kwargs).arguments
     files = _files_of_this_rank(given["input_dir"], given["dataloaders"])
     files = {file: loader for file, loader in files.items() if file.exists()}

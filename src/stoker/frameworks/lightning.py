@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from stoker.errors import warn
-from stoker.frameworks.patching import after_import, is_stokers, wrap
+from stoker.frameworks.patching import Original, after_import, is_stokers, wrap
 
-_Original = Callable[..., Any]
 _STATES = "combined_loader"
 
 _unhooked = {"lightning.pytorch", "pytorch_lightning"}
@@ -53,7 +51,7 @@ def _all_stokers(combined: Any) -> bool:
     return combined is not None and all(map(is_stokers, combined.flattened))
 
 
-def _fetch(fetch: _Original, fetcher: Any) -> Any:
+def _fetch(fetch: Original, fetcher: Any) -> Any:
     combined = fetcher.combined_loader
     is_training = combined._mode != "sequential"
     if fetcher.length is None and is_training and any(map(is_stokers, combined.flattened)):
@@ -63,7 +61,7 @@ def _fetch(fetch: _Original, fetcher: Any) -> Any:
     return fetch(fetcher)
 
 
-def _save(save: _Original, loop: Any) -> Any:
+def _save(save: Original, loop: Any) -> Any:
     saved, fetcher = save(loop), loop._data_fetcher
     if held := getattr(loop, "_stoker_held", None):
         saved[_STATES] = held
@@ -94,7 +92,7 @@ def _is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def _hold_back(load: _Original, loop: Any) -> None:
+def _hold_back(load: Original, loop: Any) -> None:
     if loop._combined_loader_states_to_load and _all_stokers(loop._combined_loader):
         loop._stoker_held, loop._combined_loader_states_to_load = (
             loop._combined_loader_states_to_load,
@@ -104,7 +102,7 @@ def _hold_back(load: _Original, loop: Any) -> None:
         load(loop)
 
 
-def _start_epoch(start: _Original, loop: Any, fetcher: Any) -> None:
+def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
     fit_loop, combined = loop.trainer.fit_loop, fetcher.combined_loader
     held = getattr(fit_loop, "_stoker_held", None)
     if not held:

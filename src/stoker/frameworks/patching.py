@@ -11,6 +11,8 @@ from typing import Any
 
 from stoker import options
 
+Original = Callable[..., Any]  # what a hook stands in for, and is given first
+
 
 def is_stokers(loader: Any) -> bool:
     """Whether stoker's iterator serves it. A subclass may bring another, or only wrap a loader."""

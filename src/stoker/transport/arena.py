@@ -47,7 +47,7 @@ class Arena:
                 return int(region.offset + address - region.address)
         offset = self.used
         self.allocate(data.size)[:] = data
-        self._regions.pop()
+        self._regions.pop()  # no code in this process refers to the copy
         return offset
 
     @property

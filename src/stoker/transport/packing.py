@@ -25,7 +25,7 @@ _NUMPY_TYPES: dict[torch.dtype, str] = {
     for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
 }
 TORCH_TYPES = {np.dtype(code): dtype for dtype, code in _NUMPY_TYPES.items()}
-_raw: Callable[[Any], pickle.PickleBuffer] = pickle.PickleBuffer
+_out_of_band: Callable[[Any], pickle.PickleBuffer] = pickle.PickleBuffer
 
 
 class Span(NamedTuple):
@@ -100,14 +100,14 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     count, shape = tensor.numel(), tuple(tensor.shape)
     code = _NUMPY_TYPES.get(tensor.dtype)
     if code is not None and count and tensor.is_contiguous():
-        return _rebuild_contiguous, (_raw(tensor.numpy()), code, shape)
+        return _rebuild_contiguous, (_out_of_band(tensor.numpy()), code, shape)
     if not count:
         return _rebuild_empty, (tensor.dtype, shape)
     extent = 1 + sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
     if extent > 2 * count:  # a thin slice: its gaps would outweigh it
         return _reduce_tensor(tensor.contiguous())
     data = tensor.as_strided((extent,), (1,)).view(torch.uint8).numpy()
-    return _rebuild_strided, (_raw(data), tensor.dtype, shape, tensor.stride())
+    return _rebuild_strided, (_out_of_band(data), tensor.dtype, shape, tensor.stride())
 
 
 def _rebuild_contiguous(data: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -127,7 +127,7 @@ def _rebuild_strided(
 
 def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-    return _rebuild_storage, (_raw(data),)
+    return _rebuild_storage, (_out_of_band(data),)
 
 
 def _rebuild_storage(data: Any) -> torch.UntypedStorage:
@@ -141,4 +141,4 @@ def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
     flat = np.ascontiguousarray(array.T if transposed else array).reshape(-1).view(np.uint8)
     data = flat if flat.flags.writeable else flat.copy()
     order = "F" if transposed else "C"
-    return np.ndarray, (array.shape, array.dtype, _raw(data), 0, None, order)
+    return np.ndarray, (array.shape, array.dtype, _out_of_band(data), 0, None, order)

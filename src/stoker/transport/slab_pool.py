@@ -98,7 +98,7 @@ class SlabPool(ForkAware):
         self._loans_made = 0
         self._saw_fork = False
         self.window = 0  # batches that may be in flight
-        self._widest = [0, 0]  # batches that were, in the last epoch and in this one
+        self._widest_now = self._widest_before = 0  # that were, in this epoch and in the last
         self._recent_sizes: deque[int] = deque(maxlen=32)
         self.dropped: list[Slab] = []  # for the owner to announce to the workers, and clear
 
@@ -108,6 +108,7 @@ class SlabPool(ForkAware):
         self._loans_made += 1
         loan = _Loan(slab, self._loans_made)
         _record(loan)
+        # A field that is small beside the others would, if kept, hold on to all of the slab.
         smallest = max(LEND_FROM, max(size for _, size in spans) // 16)
         may_lend = reusable and len(self._loans) < _MOST_LOANS + self.window
         contents = [
@@ -152,7 +153,7 @@ class SlabPool(ForkAware):
                 # A kept loan has holes, which could not be filled without a risk of SIGBUS.
                 self.put(loan.slab, reusable=not loan.kept)
         self._loans = still_out
-        self._keep_free(max(self.window, *self._widest) + 2)
+        self._keep_free(self._most_in_flight + 2)
 
     def end_epoch(self) -> None:
         """Drop what bad moments have added, or the pool would creep up over the epochs.
@@ -161,12 +162,17 @@ class SlabPool(ForkAware):
         through the next fork.
         """
         self.reclaim()
-        self._keep_free(max(self.window, *self._widest) + (not self._loans) + self._saw_fork)
-        self._saw_fork, self._widest = False, [self._widest[1], 0]
+        self._keep_free(self._most_in_flight + (not self._loans) + self._saw_fork)
+        self._saw_fork = False
+        self._widest_before, self._widest_now = self._widest_now, 0
 
     def look_further(self, batches: int) -> None:
-        """So many are in flight. Their slabs stay, as a new one costs several batches' time."""
-        self._widest[1] = max(self._widest[1], batches)
+        """Note how many are in flight. Their slabs stay, as making one costs several batches."""
+        self._widest_now = max(self._widest_now, batches)
+
+    @property
+    def _most_in_flight(self) -> int:
+        return max(self.window, self._widest_now, self._widest_before)
 
     def _keep_free(self, most: int) -> None:
         while len(self._free) > most:
