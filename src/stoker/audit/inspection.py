@@ -23,7 +23,7 @@ class Audit:
 
 
 def inspect(job: Job, workers: int, *, forking: bool) -> Audit:
-    scene = Scene(job, workers)
+    scene = Scene(job)
     rules = (*_RULES, *(_FORK_RULES if forking else ()))
     findings: list[Finding] = []
     for rule in rules:

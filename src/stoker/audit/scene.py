@@ -64,10 +64,9 @@ def roots(job: Job) -> dict[str, Any]:
 
 
 class Scene:
-    def __init__(self, job: Job, workers: int = 1, *, loads_here: bool = False) -> None:
+    def __init__(self, job: Job, *, loads_here: bool = False) -> None:
         """`loads_here`: this process does the loading, so its copies of a PerWorker count."""
         self.job = job
-        self.workers = workers
         self.nodes = graph.walk(roots(job), with_copies=loads_here)
 
     def of_type(self, kinds: type | tuple[type, ...]) -> Iterator[Node]:

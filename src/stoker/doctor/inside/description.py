@@ -64,7 +64,7 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
         side_effect="its code could not be read",
     )
     with graph.best_effort():
-        scene = Scene(job, 2)
+        scene = Scene(job)
         found = found._replace(
             splits_itself=scene.code_names("get_worker_info") or not graph.is_users(type(dataset)),
             stateful=_why_stateful(scene),
