@@ -53,6 +53,7 @@ def test_a_folder_has_image_folders_classes_and_order(tmp_path):
 def test_lists_and_flat_folders(tmp_path):
     a, b = write(tmp_path / "x/a.png", flat(1)), write(tmp_path / "y/b.png", flat(2))
     assert Images([b, a]).targets.tolist() == [1, 0]
+    assert Images([b, "", a, " \n"]).classes == ["x", "y"]
     assert Images(tmp_path / "x").targets.tolist() == [0]
     assert list(Images(tmp_path / "*" / "*.png").paths) == [str(a), str(b)]
     assert [label for _, label in Images([(a, 7), (b, 3)])] == [7, 3]

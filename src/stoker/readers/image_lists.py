@@ -109,6 +109,7 @@ def _from_items(given: Any) -> Listing:
     if not isinstance(given, Iterable):
         raise TypeError(f"Expected a folder, a CSV file or a list of paths, but got {given!r}.")
     items = list(given.items() if isinstance(given, Mapping) else given)
+    items = [item for item in items if not isinstance(item, str) or item.strip()]  # blank lines
     if isinstance(given, set | frozenset):
         items.sort(key=str)
     if not items:
