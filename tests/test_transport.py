@@ -6,6 +6,7 @@ import gc
 import itertools
 import multiprocessing
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -219,3 +220,18 @@ def test_attributes_and_identities_within_a_result_survive():
     assert sample[0] is sample[1]
     assert sample[2] is sample[3]
     assert sample[4].tag == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*Sparse")
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_a_sparse_batch_is_freed_when_the_loop_drops_it(layout):
+    blocks = {"blocksize": (2, 2)} if "b" in layout else {}
+
+    def load(index):
+        return (torch.eye(4) * index).to_sparse(layout=getattr(torch, f"sparse_{layout}"), **blocks)
+
+    (batch,) = DataLoader(Computed(load), None, sampler=[3], num_workers=1)
+    assert_same(batch, load(3))
+    reference = weakref.ref(batch)
+    del batch
+    assert reference() is None

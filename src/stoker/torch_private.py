@@ -21,7 +21,7 @@ _NEEDED = (
     "utils.data.DataLoader._get_iterator",
     *("_C._autograd._profiler_enabled", "_C._storage_Use_Count"),
     *("Tensor._use_count", "Tensor._version", "UntypedStorage._cdata", "TypedStorage._new_shared"),
-    "TypedStorage._element_size",
+    *("TypedStorage._element_size", "Tensor._indices", "Tensor._values"),
 )
 _ABSENT: Any = object  # serves as a base class, and is never called
 
@@ -113,6 +113,11 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values. The public methods refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
 
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:

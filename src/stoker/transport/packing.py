@@ -13,7 +13,7 @@ import torch
 
 from stoker import torch_private
 from stoker.plain_tensors import is_plain
-from stoker.transport import by_value
+from stoker.transport import by_value, sparse
 from stoker.transport.arena import Arena
 from stoker.transport.slab import LEND_FROM, Bytes
 
@@ -86,6 +86,8 @@ class _Packer(pickle.Pickler):
                     "A tensor that is part of an autograd graph cannot leave its process. "
                     "Call detach() on it, or make it under torch.no_grad()."
                 )
+            if kind is torch.Tensor and sparse.is_sparse(value):
+                return sparse.reduce(value)
             return NotImplemented  # its own reduction leads to the storages above
         if (reduction := by_value.reduce(value)) is not None:
             return reduction
