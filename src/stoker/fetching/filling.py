@@ -6,16 +6,16 @@ import functools
 import inspect
 import itertools
 import time
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable
 from typing import Any
 
-from stoker import sample_rng
 from stoker.failure import Failure
 from stoker.fetching.fetcher import SAMPLE_ERRORS, Absorber, Setting, blame_sample
 from stoker.fetching.job import Dropped, Job, Order
 from stoker.fetching.lanes import Lane, Lanes, TaskLanes
 from stoker.fetching.progress import POSITION, STOP, Stopped
-from stoker.fetching.seeding import SampleRng, identify_sample
+from stoker.fetching.seeding import identify_sample
 from stoker.fetching.timing import SampleTimes
 from stoker.scheduling import seeds
 
@@ -46,7 +46,9 @@ class Filling:
         self._samples: list[Any] = [_EMPTY] * len(order.keys)
         self._keys = list(order.keys)
         self._dropped: dict[tuple[int, int], Dropped] = {}
-        self._rounds = range(job.max_errors + 2 if job.on_error == "replace" else 1)
+        # A place is tried at its position in each round from `_first` up to `_end`.
+        self._size, self._first = len(order.keys), 0
+        self._end = self._size * (job.max_errors + 2 if job.on_error == "replace" else 1)
 
     def run(self, lanes: Lanes | None) -> None:
         order = self._order
@@ -54,7 +56,7 @@ class Filling:
         self._fill(places, lanes)
         if order.part is None and all(sample is _EMPTY for sample in self._samples):
             # One replacement keeps the number of batches, which ranks must agree on.
-            self._rounds = range(1, self._job.max_errors + 2)
+            self._first, self._end = self._size, self._size * (self._job.max_errors + 2)
             self._fill(places[-1:], lanes)
 
     def _fill(self, places: range, lanes: Lanes | None) -> None:
@@ -65,7 +67,7 @@ class Filling:
         load = self._load_async if isinstance(lanes, TaskLanes) else self._load
         alone = self._order.one_by_one
         for stretch in (range(place, place + 1) for place in places) if alone else [places]:
-            lanes.run(stretch, load)
+            lanes.run(stretch, load, functools.partial(identify_sample, self._order))
 
     def loaded(self) -> tuple[list[Any], list[Any]]:
         present = [sample is not _EMPTY for sample in self._samples]
@@ -76,20 +78,26 @@ class Filling:
         return [self._dropped[attempt] for attempt in sorted(self._dropped)]
 
     def _load(self, place: int, lane: Lane | None) -> None:
-        for position, key in self._attempts(place, lane):
+        for position in range(self._first + place, self._end, self._size):
+            key = self._order.key_at(position)
+            if not self._begin(place, position, key, lane):
+                continue
             began = time.monotonic()
             try:
                 self._samples[place] = self._read(key)
             except SAMPLE_ERRORS as error:
                 self._drop(place, position, key, error)
                 continue
-            if inspect.iscoroutine(self._samples[place]):
+            if type(self._samples[place]) is types.CoroutineType:
                 self._samples[place].close()
                 raise IsAsync
             return self._keep(place, position, key, began)
 
     async def _load_async(self, place: int, lane: Lane) -> None:
-        for position, key in self._attempts(place, lane):
+        for position in range(self._first + place, self._end, self._size):
+            key = self._order.key_at(position)
+            if not self._begin(place, position, key, lane):
+                continue
             began = time.monotonic()
             try:
                 self._samples[place] = self._read(key)
@@ -101,27 +109,22 @@ class Filling:
                 continue
             return self._keep(place, position, key, began)
 
-    def _attempts(self, place: int, lane: Lane | None) -> Iterator[tuple[int, Any]]:
+    def _begin(self, place: int, position: int, key: Any, lane: Lane | None) -> bool:
+        """False if this attempt is known to kill a worker."""
         order, cells = self._order, self._setting.cells
-        for attempt in self._rounds:
-            position = attempt * len(order.keys) + place
-            key = order.key_at(position)
-            if cells[STOP]:
-                raise Stopped
-            if order.condemned and position in order.condemned:
-                self._dropped[place, position] = Dropped(key, order.condemned[position])
-                continue
-            if lane is None:
-                cells[POSITION] = position
-            else:
-                lane.position = position
-                sample_rng.source.set(
-                    SampleRng(functools.partial(identify_sample, order, position))
-                )
-            if self._seeder is not None:
-                slot = seeds.sample_slot(order.place + place)
-                self._seeder.before_sample(seeds.slot_seed(order.seed, slot))
-            yield position, key
+        if cells[STOP]:
+            raise Stopped
+        if order.condemned and position in order.condemned:
+            self._dropped[place, position] = Dropped(key, order.condemned[position])
+            return False
+        if lane is None:
+            cells[POSITION] = position
+        else:
+            lane.position = position
+        if self._seeder is not None:
+            slot = seeds.sample_slot(order.place + place)
+            self._seeder.before_sample(seeds.slot_seed(order.seed, slot))
+        return True
 
     def _keep(self, place: int, position: int, key: Any, began: float) -> None:
         if self._times is not None:

@@ -9,12 +9,18 @@ import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+from stoker import sample_rng
 from stoker.fetching.job import Job
 from stoker.fetching.progress import FIRST_LANE, LANES
+from stoker.fetching.seeding import SampleRng
 from stoker.scheduling.pacer import Pacer
+from stoker.system.threads import stop_preempting
+
+Identify = Callable[[int], tuple[int, ...]]  # from a position to the seed of stoker.rng()
 
 
 class Lane:
@@ -37,18 +43,20 @@ class Lane:
 class _Run:
     """Positions are taken in order, so the first that fails is the one a plain loop would meet."""
 
-    def __init__(self, positions: range) -> None:
-        self._positions = iter(positions)
-        self._taking = threading.Lock()
+    def __init__(self, positions: range, identify: Identify) -> None:
+        self._positions = deque(positions)
+        self._identify = identify
         self.errors: dict[int, BaseException] = {}
 
-    def __iter__(self) -> Iterator[int]:
+    def share_of(self, lane: Lane) -> Iterator[int]:
+        sample_rng.source.set(SampleRng(lambda: self._identify(max(0, lane.position))))
         while not self.errors:
-            with self._taking:
-                position = next(self._positions, None)
-            if position is None:
-                return
+            try:
+                position = self._positions.popleft()
+            except IndexError:
+                break
             yield position
+        lane.position = -1
 
 
 class Lanes:
@@ -61,13 +69,13 @@ class Lanes:
     def count(self) -> int:
         return self._fixed if self._pacer is None else self._pacer.threads
 
-    def run(self, positions: range, load: Callable[[int, Lane], Any]) -> None:
+    def run(self, positions: range, load: Callable[[int, Lane], Any], identify: Identify) -> None:
         """While the count is being tuned, a long batch goes in several runs."""
         room, pacer = len(positions), self._pacer
         while positions:
             left = len(positions)
             size, count = (left, min(self._fixed, left)) if pacer is None else pacer.plan(left)
-            run, positions = _Run(positions[:size]), positions[size:]
+            run, positions = _Run(positions[:size], identify), positions[size:]
             self._open(count)
             began, cpu_began = time.perf_counter(), time.process_time()
             self._cells[LANES] = count
@@ -123,6 +131,7 @@ class ThreadLanes(Lanes):
             self._prepare()
 
     def _serve(self, number: int, inbox: queue.SimpleQueue[Callable[[Lane], None] | None]) -> None:
+        stop_preempting()
         lane = Lane(self._cells, number)
         while (work := inbox.get()) is not None:
             work(lane)
@@ -146,12 +155,11 @@ class ThreadLanes(Lanes):
 
     def _drive(self, run: _Run, count: int, load: Callable[[int, Lane], Any]) -> None:
         def work(lane: Lane) -> None:
-            for position in run:
+            for position in run.share_of(lane):
                 try:
                     load(position, lane)
                 except BaseException as error:
                     run.errors[position] = error
-            lane.position = -1
 
         self._on_each(range(count), work)
 
@@ -213,12 +221,11 @@ class TaskLanes(Lanes):
 
     def _drive(self, run: _Run, count: int, load: Callable[[int, Lane], Awaitable[None]]) -> None:
         async def work(lane: Lane) -> None:
-            for position in run:
+            for position in run.share_of(lane):
                 try:
                     await load(position, lane)
                 except BaseException as error:
                     run.errors[position] = error
-            lane.position = -1
 
         async def work_all() -> None:
             lanes = [Lane(self._cells, number) for number in range(count)]
