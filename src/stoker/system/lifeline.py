@@ -15,17 +15,20 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import psutil
 
-from stoker.system import on_linux_route
+from stoker.system import on_linux_route, procfs
 from stoker.system.forks import ForkAware
 
 if sys.platform == "linux":
     import fcntl
     import signal
 
-_STARTS_A_CHILD = frozenset({"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"})
+_STARTS_A_CHILD = frozenset(
+    {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+)
 
 
 class Pipe(ForkAware):
@@ -52,11 +55,20 @@ class Pipe(ForkAware):
 
 def arm(reader: Pipe, pid: int) -> None:
     """Have the kernel kill `pid` when the writing end closes. Called in the training process."""
-    if on_linux_route():
+    if _choose_sigkill(reader):
         descriptor = reader.connection.fileno()
-        fcntl.fcntl(descriptor, fcntl.F_SETOWN, pid)
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # it has ended, and been reaped, already
+            fcntl.fcntl(descriptor, fcntl.F_SETOWN, pid)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _choose_sigkill(reader: Pipe) -> bool:
+    """False where a pipe cannot send it, as on some emulated kernels."""
+    if on_linux_route():
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(reader.connection.fileno(), fcntl.F_SETSIG, signal.SIGKILL)
+            return True
+    return False
 
 
 def hold(reader: Pipe, on_thread: Callable[[int], None]) -> None:
@@ -75,22 +87,50 @@ def hold(reader: Pipe, on_thread: Callable[[int], None]) -> None:
         thread.start()
         on_thread(thread.native_id or 0)
 
-    def on_audit_event(event: str, _: object) -> None:
-        if event in _STARTS_A_CHILD and os.getpid() == worker and first_child.acquire(False):
+    def before_child() -> None:
+        if os.getpid() == worker and first_child.acquire(False):
             start_thread()
             fcntl.fcntl(reader.connection.fileno(), fcntl.F_SETOWN, 0)
 
-    if on_linux_route():
+    def on_audit_event(event: str, _: object) -> None:
+        if event in _STARTS_A_CHILD:
+            before_child()
+
+    def start_process(self: BaseProcess) -> None:
+        before_child()
+        start(self)
+
+    if _choose_sigkill(reader):
         sys.addaudithook(on_audit_event)
+        # multiprocessing's spawn, and loky's, raise none of those events.
+        start = BaseProcess.start
+        BaseProcess.start = start_process  # type: ignore[method-assign]
     else:
         start_thread()
 
 
 def descendants(pid: int) -> list[psutil.Process]:
+    if sys.platform == "linux" and not procfs.shows_our_pids():
+        return []
     try:
         return psutil.Process(pid).children(recursive=True)
+    except (psutil.AccessDenied, PermissionError):
+        return _readable_descendants(pid)
     except psutil.Error:
         return []
+
+
+def _readable_descendants(pid: int) -> list[psutil.Process]:
+    """Under hidepid=1, psutil's own search gives up at the first process of another user."""
+    children: dict[int, list[psutil.Process]] = {}
+    for other in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(other)
+            children.setdefault(process.ppid(), []).append(process)
+    found = children.pop(pid, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return found
 
 
 def kill(processes: list[psutil.Process]) -> None:

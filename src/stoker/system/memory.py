@@ -16,14 +16,10 @@ from stoker.system import cgroups, on_linux_route
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
-# Per cgroup version: the limit, the usage, and the statistics that count droppable cache.
+# Per cgroup version: the limit and the usage.
 _CGROUP_FILES = (
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    ("memory.max", "memory.current"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
 
 
@@ -31,21 +27,33 @@ def available() -> int:
     """Bytes that can still be had, on this machine and within every enclosing cgroup."""
     free: int = psutil.virtual_memory().available
     for folder in cgroups.folders("memory"):
-        for limit_file, usage_file, caches in _CGROUP_FILES:
+        for limit_file, usage_file in _CGROUP_FILES:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 room = int((folder / limit_file).read_text())
                 room -= int((folder / usage_file).read_text())
                 if room < free:
-                    counters = _read_counters(folder / "memory.stat")
-                    free = min(free, room + sum(counters[name] for name in caches))
+                    free = min(free, room + _droppable(folder))
     return max(free, 0)
+
+
+def _droppable(group: Path) -> int:
+    """The usage includes cached pages, and a kilobyte or more for each file that was opened."""
+    counters = _read_counters(group / "memory.stat")
+    if "total_active_file" not in counters:
+        pages = counters["active_file"] + counters["inactive_file"]
+        return pages + counters.get("slab_reclaimable", 0)
+    droppable = counters["total_active_file"] + counters["total_inactive_file"]
+    # Version 1 has one figure for the kernel's memory. Where that is large, it is such entries.
+    with contextlib.suppress(OSError, ValueError):
+        droppable += int((group / "memory.kmem.usage_in_bytes").read_text())
+    return droppable
 
 
 def private_bytes(pid: int) -> int | None:
     """What a process shares with no other. None if it has ended."""
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
-    except psutil.Error:
+    except (psutil.Error, OSError):  # psutil passes on that a kernel has no smaps
         return None
 
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from stoker.system import on_linux_route
 
-_FUTEX_CALL = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
+_FUTEX_CALL = {"x86_64": 202, "ppc64le": 221, "s390x": 238}
+_FUTEX_CALL |= dict.fromkeys(("aarch64", "riscv64", "loongarch64"), 98)
 _FUTEX_PRIVATE = 128
 _FUTEX_COMMAND = 127
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
@@ -22,6 +23,14 @@ _FORKED_WITHOUT_EXEC = 0x40
 _STACK_READ = 1024
 _MOST_LOOKS = 40
 _BYSTANDER = "stoker-sampler"
+
+
+def shows_our_pids() -> bool:
+    """Not in a pid namespace that has kept the outer /proc, where a number means a stranger."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
 
 
 def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
@@ -37,7 +46,7 @@ def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
 def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
     """Each thread's count of context switches, if all of them wait on one another."""
     futex_call = _FUTEX_CALL.get(platform.machine())
-    if futex_call is None or not on_linux_route():
+    if futex_call is None or not on_linux_route() or not shows_our_pids():
         return None
     switches = {}
     try:
@@ -45,7 +54,9 @@ def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
             if int(task.name) == ignoring:
                 continue
             syscall = (task / "syscall").read_text()
-            status = dict(line.split(":", 1) for line in (task / "status").read_text().splitlines())
+            # A thread's name is any 15 bytes, and may end in half a character.
+            lines = (task / "status").read_bytes().decode("latin-1").split("\n")
+            status = dict(line.partition(":")[::2] for line in lines)
             if status["Name"].strip() == _BYSTANDER:
                 continue
             if not is_endless_private_wait(syscall, futex_call):
@@ -57,7 +68,15 @@ def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
             )
     except (OSError, KeyError, ValueError):
         return None
-    return switches or None
+    return switches if switches and not _has_posix_timer(pid) else None
+
+
+def _has_posix_timer(pid: int) -> bool:
+    """Its signal would end a wait. getitimer, which the worker is asked for, does not show it."""
+    try:
+        return bool(Path(f"/proc/{pid}/timers").read_bytes())
+    except OSError:
+        return False
 
 
 def become_bystander() -> None:
@@ -67,8 +86,10 @@ def become_bystander() -> None:
 
 
 def own_threads() -> list[int]:
+    if not on_linux_route() or not shows_our_pids():
+        return []
     try:
-        return list(map(int, os.listdir("/proc/self/task"))) if on_linux_route() else []
+        return list(map(int, os.listdir("/proc/self/task")))
     except OSError:
         return []
 
@@ -76,24 +97,26 @@ def own_threads() -> list[int]:
 class ThreadTimes:
     """Reads the seconds that a thread of this process has spent on a core, and waiting for one.
 
-    Without /proc, the first is the whole process's and the second is 0.
+    The second is 0 where the kernel does not count it. Off Linux, the first is the whole process's.
     """
 
     def __init__(self, thread: int) -> None:
         self._descriptor: int | None = None
         self._last = 0.0, 0.0
         # As pthread_getcpuclockid makes it. Unlike the file, it includes the current time slice.
-        self._clock = (~thread << 3) | 6
+        self._clock = (~thread << 3) | 6 if on_linux_route() else None
         if on_linux_route():
             with contextlib.suppress(OSError):
                 self._descriptor = os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
                 weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def __call__(self) -> tuple[float, float]:
-        if self._descriptor is None:
+        if self._clock is None:
             return time.process_time(), 0.0
         with contextlib.suppress(OSError, IndexError, ValueError):  # the thread has ended
-            queued = int(os.pread(self._descriptor, 64, 0).split()[1]) / 1e9
+            queued = 0.0
+            if self._descriptor is not None:
+                queued = int(os.pread(self._descriptor, 64, 0).split()[1]) / 1e9
             self._last = time.clock_gettime(self._clock), queued
         return self._last
 
@@ -149,19 +172,26 @@ def code_ranges(name: str, pid: int | str = "self") -> dict[str, range]:
     except OSError:
         return {}
     found = {}
-    for line in maps.splitlines():
+    for line in maps.split("\n"):
         if name in line and (fields := line.split(maxsplit=5))[1].startswith("r-x"):
-            found[fields[5]] = range(*(int(bound, 16) for bound in fields[0].split("-")))
+            path = fields[-1].removesuffix(" (deleted)")  # as after an upgrade during the run
+            found[path] = range(*(int(bound, 16) for bound in fields[0].split("-")))
     return found
 
 
 def was_forked() -> bool:
     """Whether this process is a fork that has run no new program since."""
     try:
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        # gVisor shows no flags at all.
+        return bool(flags & _FORKED_WITHOUT_EXEC) if flags else has_layout_of(os.getppid())
     except OSError:
         return False
-    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def has_layout_of(pid: int) -> bool:
+    """The auxiliary vector holds addresses that are drawn anew for each program that is run."""
+    return Path("/proc/self/auxv").read_bytes() == Path(f"/proc/{pid}/auxv").read_bytes()
 
 
 def has_native_thread_in(code: Iterable[range]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -22,6 +23,7 @@ _MFD_CLOEXEC = 1
 _MADV_REMOVE = 9
 _MADV_POPULATE_READ = 22
 _WORTH_CHECKING = 16 << 20
+_NO_MEMFD = (errno.ENOSYS, errno.EPERM, errno.EACCES)  # an emulated kernel, or a security policy
 
 
 class SharedFile(ForkAware):
@@ -97,9 +99,11 @@ def _memfd(name: str) -> int | None:
     if not hasattr(_libc(), "memfd_create"):
         return None
     descriptor: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
-    return descriptor
+    if descriptor >= 0:
+        return descriptor
+    if (number := ctypes.get_errno()) in _NO_MEMFD:
+        return None
+    raise OSError(number, os.strerror(number))
 
 
 def _adopt(duplicate: Any) -> SharedFile:

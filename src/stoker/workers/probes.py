@@ -13,6 +13,15 @@ from stoker.system import memory, procfs
 from stoker.workers import signals
 
 _PROOF_SECONDS = 0.4
+# On ARM, SIGTRAP ends native code that on x86 ends in SIGILL.
+_CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP")
+_SENT_BY_THE_KERNEL = {
+    "SIGXCPU": "It reached the limit on CPU time. Raise `ulimit -t`.",
+    "SIGXFSZ": "It reached the limit on a file's size. Raise `ulimit -f`.",
+    "SIGSYS": "It made a system call that this sandbox forbids. Check its seccomp profile.",
+    "SIGPIPE": "It wrote to a pipe or socket that was closed, and the script has reset SIGPIPE.",
+    "SIGALRM": "The dataset set an alarm that has no handler. Cancel it with signal.alarm(0).",
+}
 
 
 class DeadlockProof:
@@ -86,6 +95,6 @@ class Coroner:
                 "Another program sent the signal, or a supervisor found it out of memory. "
                 f"If so: {use_less}"
             )
-        if name in ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE"):
+        if name in _CRASHES:
             return ending, "Native code crashed, often on a corrupt file. Check this sample's data."
-        return ending, "Another program sent the signal."
+        return ending, _SENT_BY_THE_KERNEL.get(name, "Another program sent the signal.")

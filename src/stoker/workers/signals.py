@@ -62,7 +62,10 @@ def install(cells: memoryview, stack_pipe: int, more_to_dump: Callable[[], str])
         faulthandler.register(DUMP_STACK, stack_pipe, chain=True)
         signal.signal(REPORT_ALARM, on_alarm_question)
         os.register_at_fork(after_in_child=_restore_defaults)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+        signal.siginterrupt(signal.SIGINT, False)  # or it would fail a read in native code
+        # The mask is that of the thread which started the worker, even after an exec.
+        answered = {signal.SIGINT, signal.SIGTERM, DUMP_STACK, REPORT_ALARM}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, answered)
 
 
 def _restore_defaults() -> None:

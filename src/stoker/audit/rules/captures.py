@@ -20,8 +20,12 @@ from stoker.system import procfs
 
 _IDENTITY = ("FRAME_COUNT", "FPS", "FOURCC", "BITRATE")
 _SETTINGS = ("CONVERT_RGB", "ORIENTATION_AUTO", "FORMAT")
-_MAGIC = (b"RIFF", b"\x1aE\xdf\xa3", b"OggS", b"FLV", b"G", b"\0\0\1", b"\0\0\0\1", b"0&\xb2u")
+_MAGIC = (
+    *(b"\x1aE\xdf\xa3", b"OggS", b"FLV", b"\0\0\1", b"\0\0\0\1", b"0&\xb2u", b"GIF8"),
+    *(b"YUV4MPEG", b"DKIF", b"\x06\x0e\x2b\x34"),  # the last two are IVF and MXF
+)
 _BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
+_PACKETS = ((0, 188), (4, 192))  # of MPEG-TS and M2TS: the first "G", and the distance to the next
 _MOST_FRAMES_DECODED = 300
 
 
@@ -81,11 +85,20 @@ def _open_videos() -> dict[_File, str]:
     videos = {}
     for descriptor in procfs.open_regular_files():
         with contextlib.suppress(OSError):
-            head, status = os.pread(descriptor, 8, 0), os.fstat(descriptor)
-            if head.startswith(_MAGIC) or head[4:] in _BOXES:
+            head, status = os.pread(descriptor, 512, 0), os.fstat(descriptor)
+            if looks_like_video(head):
                 file = _File(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
                 videos[file] = procfs.path_of(descriptor)
     return videos
+
+
+def looks_like_video(head: bytes) -> bool:
+    return (
+        head.startswith(_MAGIC)
+        or head[4:8] in _BOXES
+        or (head.startswith(b"RIFF") and head[8:12] != b"WAVE")
+        or any(head[first::packet] == b"GGG" for first, packet in _PACKETS)
+    )
 
 
 def _identify(cv2: Any, file: _File, path: str, backend: int) -> tuple[float, ...]:

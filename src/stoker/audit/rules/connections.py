@@ -26,7 +26,7 @@ def check(scene: Scene) -> Iterator[Finding]:
             # It reconnects when it has no socket. Closing a copy sends the server nothing.
             yield Repair(holders[0].close, what)
         elif packages & _RECONNECTING:
-            yield Repair(functools.partial(_cut, node.value.fileno()), what)
+            yield Repair(functools.partial(_cut, node.value), what)
         elif scene.verbs_on(node.value) & _RECEIVING or _is_used_by_client(scene, holders):
             problem = f"workers would read one another's answers from the connection {node.path}"
             yield Hazard(Limit.ONE_WORKER, problem, BUILD_PER_WORKER)
@@ -48,8 +48,11 @@ def _is_connected(node: Node) -> bool:
     return bool(node.value.type == socket.SOCK_STREAM)
 
 
-def _cut(descriptor: int) -> None:
+def _cut(connection: socket.socket) -> None:
     """Swap in a socket whose peer is gone. shutdown() would end the parent's connection too."""
+    descriptor = connection.fileno()
+    if descriptor < 0:
+        return  # closed between the audit and the fork: its number may now be the worker's channel
     dead, peer = socket.socketpair()
     peer.close()
     os.dup2(dead.fileno(), descriptor, inheritable=False)

@@ -7,7 +7,7 @@ import functools
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stoker.audit.graph import Node
 from stoker.audit.rules import BUILD_PER_WORKER
@@ -33,13 +33,15 @@ def check(scene: Scene) -> Iterator[Finding]:
                 access == os.O_RDWR and _is_only_read(scene, descriptor, node)
             ):
                 path = _path(descriptor, node)
-                if path is not None and os.access(path, os.R_OK):
+                # Not a trial open: closing that would release this process's locks on the file.
+                rights = os.R_OK if access == os.O_RDONLY else os.R_OK | os.W_OK
+                if path is not None and os.access(path, rights):
                     offset = os.lseek(descriptor, 0, os.SEEK_CUR)
                     keep = flags & (os.O_ACCMODE | os.O_APPEND | getattr(os, "O_DIRECT", 0))
                     identity = os.fstat(descriptor)
                     what = node and f"Each worker gets its own position in the file {node.path}."
                     reopen = functools.partial(_reopen, descriptor, identity, path, keep, offset)
-                    yield Repair(reopen, what or "")
+                    yield Repair(reopen, what) if what else Repair(_if_possible(reopen))
                 elif node is not None and _verbs(scene, node) & _READING:
                     problem = f"workers would share the position of the open file {node.path}"
                     yield Hazard(Limit.TRAINING_PROCESS, problem, BUILD_PER_WORKER)
@@ -90,6 +92,16 @@ def _path(descriptor: int, node: Node | None) -> str | None:
     return None
 
 
+def _if_possible(reopen: Callable[[], None]) -> Callable[[], None]:
+    """For a file that the dataset is not seen to use. One deleted on NFS or FUSE may not open."""
+
+    def attempt() -> None:
+        with contextlib.suppress(OSError):
+            reopen()
+
+    return attempt
+
+
 def _reopen(descriptor: int, identity: os.stat_result, path: str, flags: int, offset: int) -> None:
     try:
         if not os.path.samestat(os.fstat(descriptor), identity):
@@ -97,6 +109,8 @@ def _reopen(descriptor: int, identity: os.stat_result, path: str, flags: int, of
     except OSError:
         return  # closed between the audit and the fork
     fresh = os.open(path, flags)
-    os.lseek(fresh, offset, os.SEEK_SET)
-    os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
-    os.close(fresh)
+    try:
+        os.lseek(fresh, offset, os.SEEK_SET)
+        os.dup2(fresh, descriptor, inheritable=os.get_inheritable(descriptor))
+    finally:
+        os.close(fresh)
