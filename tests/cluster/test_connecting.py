@@ -107,9 +107,12 @@ def test_a_script_gets_a_silent_cluster_on_loopback(tmp_path, ray_folder):
         assert not [s for s in servers if any("dashboard.py" in word for word in s.cmdline())]
         assert {s.environ()["RAY_USAGE_STATS_ENABLED"] for s in servers} == {"0"}
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        assert not ray.get_runtime_context().runtime_env, "the working folder was copied"
         still_open = iter(loader)
     """
     folder = {"RAY_TMPDIR": ray_folder, "RAY_ADDRESS": ""}
     (sample,) = samples(ROOT / "docs" / "ray.md")
-    printed = run_script(tmp_path, sample + textwrap.dedent(script), env=folder)
+    (tmp_path / "run").write_text('"$@"; exit $?')
+    as_uv_run = ["bash", "-c", 'exec -a uv bash run "$@"', "-"]  # Ray looks at its ancestors
+    printed = run_script(tmp_path, sample + textwrap.dedent(script), prefix=as_uv_run, env=folder)
     assert printed == ("torch.Size([32, 3, 64, 64])\n" * 8, "")

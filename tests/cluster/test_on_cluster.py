@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 import stoker
-from stoker.workers.cluster import remote
+from stoker.workers.cluster import actors, remote, session
 from tests.cluster import driver as nodes
 from tests.cluster.driver import cluster_becomes_empty, living_actors, on_cluster
 from tests.support.compare import assert_same, record_run, values
@@ -295,6 +295,37 @@ def test_a_cluster_without_room_says_so():
         iter(on_ray(Computed(), num_workers=100))
     assert_mentions(caught.value, "no room for 100", "CPUs are free")
     assert cluster_becomes_empty()
+
+
+@on_cluster
+def test_free_cpus_that_lie_on_two_nodes_are_room():
+    import ray
+
+    close_all()
+    assert cluster_becomes_empty()
+    taken = ray.util.placement_group([{"CPU": 0.5}, {"CPU": 1.5}], "STRICT_SPREAD")
+    try:
+        assert taken.wait(30)
+        with mock.patch.object(actors, "_TO_TRY_LESS", 1):
+            (actor,) = actors.create(session.connect(), 1)
+        actor.kill()
+    finally:
+        ray.util.remove_placement_group(taken)
+    assert cluster_becomes_empty()
+
+
+@on_cluster
+def test_a_fork_of_a_script_that_called_ray_init_is_refused():
+    if not (pid := os.fork()):
+        session._latest = None  # as if no loader had used Ray
+        signal.alarm(20)
+        try:
+            session.connect()
+        except RuntimeError as error:
+            os._exit("forked" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 def train_until_killed(address, journal):

@@ -15,6 +15,7 @@ from stoker.workers.cluster.session import Session, import_ray
 
 _TO_FREE = 1.0  # seconds until Ray counts the CPUs of actors that were just killed
 _TO_RESERVE = 10.0
+_TO_TRY_LESS = 2.0
 
 _living: set[Actor] = set()
 
@@ -40,7 +41,7 @@ class Actor:
         """Ray would keep an actor that has yet to start waiting for its node to come back."""
         if self._group is None:
             return False
-        return bool(import_ray().util.placement_group_table(self._group)["state"] != "CREATED")
+        return bool(import_ray().util.placement_group_table(self._group).get("state") != "CREATED")
 
     def kill(self) -> None:
         if self not in _living:
@@ -80,13 +81,14 @@ def create(session: Session, count: int) -> list[Actor]:
         if has_others or time.monotonic() > deadline:
             break
         time.sleep(0.05)
-    share = placement.cpu_share(count, free)
-    if share is not None and (group := _reserve(count, share)) is not None:
-        strategy = _strategies().PlacementGroupSchedulingStrategy
-        return [Actor(session, strategy(group, place), share) for place in range(count)]
-    if has_others and placement.cpu_share(
-        count, total
-    ):  # a training and a validation loader take turns
+    # What is free may be spread over the nodes in pieces smaller than a share.
+    most = placement.cpu_share(count, free) or 0
+    for share in placement.SHARES:
+        if share <= most and (group := _reserve(count, share)) is not None:
+            strategy = _strategies().PlacementGroupSchedulingStrategy
+            return [Actor(session, strategy(group, place), share) for place in range(count)]
+    # A training and a validation loader take turns.
+    if has_others and placement.cpu_share(count, total):
         return [crowd_in(session) for _ in range(count)]
     raise RuntimeError(
         f"The Ray cluster has no room for {count} DataLoader workers: {free:g} of its {total:g} "
@@ -99,7 +101,7 @@ def _reserve(count: int, share: float) -> Any:
     util = import_ray().util
     group, granted = util.placement_group([{"CPU": share}] * count, "SPREAD"), False
     try:
-        granted = group.wait(_TO_RESERVE)
+        granted = group.wait(_TO_RESERVE if share == placement.SHARES[-1] else _TO_TRY_LESS)
     finally:
         if not granted:
             util.remove_placement_group(group)

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from stoker.system import procfs
 from stoker.system.forks import ProcessLock
 
 _TO_ANSWER, _TO_CONNECT = 5.0, 90.0  # seconds
@@ -98,7 +99,7 @@ def connect() -> Session:
     global _latest
     ray = import_ray()
     with _connecting.get():
-        if _latest is not None and _latest.pid != os.getpid() and ray.is_initialized():
+        if ray.is_initialized() and _connection_is_inherited():
             raise RuntimeError(
                 "executor='ray' cannot be used in a process that was forked after its parent had "
                 "connected to Ray. Start this process by spawn, or fork before the first use."
@@ -112,6 +113,17 @@ def connect() -> Session:
             assert identity is not None
             _latest = Session(identity, os.getpid(), is_new and address == "local")
         return _latest
+
+
+def _connection_is_inherited() -> bool:
+    """Ray takes it for open, and would wait for ever on threads that a fork does not have."""
+    if _latest is not None and _latest.pid != os.getpid():
+        return True
+    # The parent may have called ray.init() itself. A driver keeps this thread while connected.
+    ray = import_ray()
+    listener = getattr(ray._private.worker.global_worker, "listener_thread", None)
+    is_gone = listener is not None and not listener.is_alive()
+    return is_gone and not ray.util.client.ray.is_connected() and procfs.was_forked()
 
 
 def _initialise(address: str) -> None:
@@ -155,6 +167,8 @@ def _call_init(address: str) -> None:
         os.environ.update(_own_token())  # for good, as Ray remembers it after a shutdown
         stack.enter_context(_environment(_LOCAL_ENVIRONMENT))
         stack.enter_context(_set(private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Under `uv run`, Ray would copy the working folder, data and all, and install it anew.
+        stack.enter_context(_set(private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         # Even with no dashboard and no usage reports, this server asks clouds' metadata services.
         stack.enter_context(_set(private.node.Node, "start_api_server", lambda *_, **__: None))
         ray.init(
