@@ -6,6 +6,7 @@ with `together`, a file is sent only once four are being asked for. `log` lists 
 """
 
 import contextlib
+import gzip
 import http.client
 import re
 import threading
@@ -63,6 +64,8 @@ class Handler(SimpleHTTPRequestHandler):
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not asked or (CONTROL / "no-ranges").exists():
             return 200, headers, body
+        if "gzip" in self.headers.get("Accept-Encoding", ""):  # as some caches on the way do
+            body, headers["Content-Encoding"] = gzip.compress(body), "gzip"
         headers["Content-Range"] = f"bytes {asked[1]}-{asked[2]}/{len(body)}"
         return 206, headers, body[int(asked[1]) : int(asked[2]) + 1]
 

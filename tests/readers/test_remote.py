@@ -1,14 +1,19 @@
+import errno
+import os
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import fsspec.asyn
 import pytest
 import torch
 
 from stoker import DataLoader
 from stoker.readers import Images, TarShards, retries
+from stoker.readers.index_pages import names_on
+from stoker.readers.remote import Remote
 from tests.readers.data import class_of, encode, flat, number_of, numbered_tar, picture, write
 
 
@@ -150,3 +155,62 @@ def test_the_disk_cache_is_bounded_across_workers(served, cache, monkeypatch):
     images = torch.utils.data.Subset(Images(f"{served[1]}/many"), range(96))
     assert numbers(DataLoader(images, 16, num_workers=2)) == list(range(96))
     assert 1000 < sum(file.stat().st_size for file in cache.glob("downloads/[!.]*")) <= 2048
+
+
+def test_an_index_page_is_read_as_a_browser_would():
+    page = b"""<a href="?C=N;O=D">Name</a> <a href="/">Up</a> <a href="../">Up</a> <a name=top>
+        <a href="Jack's%20dog/"> <A HREF='a&amp;b/'> <a href=http_server.png> <a href="./c:d.png">
+        <a href="/my%20photos/e.png#top"> <a href="http://elsewhere/my%20photos/f.png">
+        <!-- <a href="gone.png"> --> <a href="http://[">"""
+    names = ["Jack's%20dog/", "a&b/", "c:d.png", "e.png", "http_server.png"]
+    assert names_on(page, "http://host/my photos/") == names
+
+
+def test_a_signed_url_is_sent_as_it_is(served, control):
+    signed = "/photo.jpg?Credential=me%40you%2F1&Signature=a%7Eb%3A"
+    Images([served[1] + signed])[0]
+    assert requests(control) == [signed]
+
+
+def test_the_users_settings_of_fsspec_hold(served, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": {"read_timeout": 7}})
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": {"headers": {"Key": "1"}}})
+    remote = Remote([served[1], "s3://bucket"])
+    assert remote._system(served[1]).client_kwargs["headers"]["Key"] == "1"
+    config = remote._system("s3://bucket").config_kwargs
+    assert (config["read_timeout"], config["max_pool_connections"]) == (7, 32)
+
+
+def test_other_spellings_of_a_location(served, tmp_path):
+    assert len(Images("S3://bucket/few")) == 8
+    write(tmp_path / "a b" / "0.png", flat(0))
+    assert len(Images((tmp_path / "a b").as_uri())) == 1
+    with pytest.raises(ValueError, match="only s3://"):
+        Images("simplecache::s3://bucket/few")
+
+
+def test_a_shard_that_has_changed_its_size_is_not_read_by_its_old_index(served, control):
+    shard = control.parent / "changing.tar.gz"
+    write(shard, numbered_tar(range(4), "w:gz"))
+    reader = TarShards(f"{served[1]}/{shard.name}", class_of)
+    write(shard, numbered_tar(range(10, 90), "w:gz"))
+    with pytest.raises(OSError, match="may have changed"):
+        reader[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "TMPDIR"),
+        (FileNotFoundError(errno.ENOENT, "No such file", "/token"), "/token"),
+        (type("Narrower", (aiohttp.InvalidURL,), {})("http://:x"), "http://:x"),
+    ],
+)
+def test_what_cannot_pass_is_not_tried_again(error, words):
+    errors = [error]
+
+    def request():
+        raise errors.pop()
+
+    with pytest.raises(ConnectionError, match=words):
+        retries.with_retries(request)

@@ -62,7 +62,8 @@ class DiskCache:
     def _add(self, key: str, size: int, fill: Callable[[IO[bytes]], None]) -> None:
         if size > self._limit * _KEPT_BY_EVICTION:
             return
-        with suppress(OSError):
+        # Older releases of filelock raise the second on a file system without flock.
+        with suppress(OSError, NotImplementedError):
             os.makedirs(self._folder, exist_ok=True)
             descriptor, partial = tempfile.mkstemp(dir=self._folder)
             try:

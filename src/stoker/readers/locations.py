@@ -7,10 +7,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 Location = str | os.PathLike[str]
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+# With fsspec's chains, such as simplecache::s3://, so that they are refused as URLs.
+_URL = re.compile(r"(?:\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 _STRAY = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"})
 
 
@@ -30,8 +32,14 @@ def absolute(given: Any) -> str:
     """Absolute, so that a later chdir, or a worker that starts elsewhere, finds the same file."""
     if not is_one(given):
         raise TypeError(f"Expected a path or a URL, but got {given!r}.")
-    location = os.fsdecode(given).removeprefix("file://")
-    return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    location = os.fsdecode(given)
+    if is_url(location):
+        scheme, _, rest = location.partition("://")
+        if scheme.lower() != "file":
+            return f"{scheme.lower()}://{rest}"  # s3fs would take "S3:" for the bucket
+        # Path.as_uri quotes a name, and fsspec does not.
+        location = unquote(rest) if "%" in rest and not os.path.lexists(rest) else rest
+    return os.path.abspath(os.path.expanduser(location))
 
 
 def as_list(given: Location | Iterable[Location]) -> list[str]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
-from urllib.parse import urldefrag, urljoin
 
 from stoker.readers.disk_cache import DiskCache
 from stoker.readers.extras import require
 from stoker.readers.faults import Damaged
 from stoker.readers.index_cache import digest
+from stoker.readers.index_pages import names_on
 from stoker.readers.locations import is_stray
 from stoker.readers.per_process import PerProcess
 from stoker.readers.retries import with_retries
@@ -21,6 +22,7 @@ IN_FLIGHT = 32
 _CONNECT_SECONDS = 15
 _SILENT_SECONDS = 30
 _DEEPEST_LISTING = 32
+_QUOTED = re.compile(r"(?:[\w.~:/?@!$&'()*+,;=\[\]-]|%[0-9a-fA-F]{2})*", re.ASCII)
 
 
 class Piece(NamedTuple):
@@ -33,24 +35,50 @@ class Piece(NamedTuple):
 
 
 def _connect(service: str) -> Any:
+    # Older releases of fsspec leave a fork its parent's event loop, which no thread runs.
+    loops = require("fsspec.asyn", "remote")
+    if loops.iothread[0] is not None and not loops.iothread[0].is_alive():
+        loops.reset_lock()
     # Not fsspec's shared instances, which are per thread and keep their sockets for ever.
     options = {"skip_instance_cache": True, "use_listings_cache": False}
-    if service == "http":
-        timeout = require("aiohttp", "remote").ClientTimeout(
-            sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS
-        )
-        client = {"timeout": timeout, "trust_env": True}
-        return require("fsspec", "remote").filesystem(
-            "http", client_kwargs=client, simple_links=False, **options
-        )
+    return _connect_to_s3(options) if service == "s3" else _connect_to_http(options)
+
+
+def _users_settings(service: str, argument: str) -> dict[str, Any]:
+    """From fsspec's configuration, which an argument of ours would otherwise replace whole."""
+    return dict(require("fsspec.config", "remote").conf.get(service, {}).get(argument) or {})
+
+
+def _connect_to_http(options: dict[str, Any]) -> Any:
+    timeout = require("aiohttp", "remote").ClientTimeout(
+        sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS
+    )
+    client = {"timeout": timeout, "trust_env": True, **_users_settings("http", "client_kwargs")}
+    # A range of a compressed answer is one of the compressed bytes.
+    client["headers"] = {"Accept-Encoding": "identity", **dict(client.get("headers", ()))}
+    system = require("fsspec", "remote").filesystem("http", client_kwargs=client, **options)
+    system.encode_url = _as_requested
+    return system
+
+
+def _as_requested(url: str) -> Any:
+    """aiohttp would quote a signed URL in its own way, and so spoil the signature."""
+    is_exact = "?" in url and _QUOTED.fullmatch(url) is not None
+    return require("yarl", "remote").URL(url, encoded=is_exact)
+
+
+def _connect_to_s3(options: dict[str, Any]) -> Any:
     config = {
         "max_pool_connections": IN_FLIGHT,
         "connect_timeout": _CONNECT_SECONDS,
         "read_timeout": _SILENT_SECONDS,
         # Retries at three levels would multiply.
         "retries": {"total_max_attempts": 1},
+        **_users_settings("s3", "config_kwargs"),
     }
-    system = require("s3fs", "remote").S3FileSystem(config_kwargs=config, **options)
+    # With more concurrency, s3fs would ask for each size first, to split a large download.
+    connect = require("s3fs", "remote").S3FileSystem
+    system = connect(config_kwargs=config, max_concurrency=1, **options)
     system.retries = 1
     return system
 
@@ -124,10 +152,7 @@ class Remote:
 
     def fetch(self, piece: Piece) -> bytes:
         url, _, start, stop = piece
-        # s3fs would otherwise ask for the size first, to split a large download.
-        options = {"max_concurrency": 1} if _service(url) == "s3" else {}
-        span = {"start": start, "end": stop}
-        data: bytes = with_retries(lambda: self._system(url).cat_file(url, **span, **options))
+        data: bytes = with_retries(lambda: self._system(url).cat_file(url, start=start, end=stop))
         if start is not None and stop is not None and len(data) != stop - start:
             raise Damaged(
                 f"the server sent {len(data)} bytes for a range of {stop - start}; "
@@ -138,7 +163,7 @@ class Remote:
     def download(self, url: str, version: str | None, size: int | None) -> IO[bytes]:
         """The whole file, from the disk cache or in a temporary file that has no name."""
         key = digest(url, version, "whole")
-        cache = self._cache if version else None
+        cache = self._cache if version and size is not None else None
         file = cache.open(key) if cache else None
         if file is not None:
             if os.fstat(file.fileno()).st_size == size:
@@ -146,6 +171,11 @@ class Remote:
             file.close()
         with tempfile.TemporaryFile() as copy:
             with_retries(functools.partial(self._stream, url, copy))
+            if size not in (None, copy.tell()):
+                raise Damaged(
+                    f"the server sent {copy.tell()} bytes for a file of {size}; "
+                    "the file may have changed since the reader was made"
+                )
             if cache:
                 cache.copy_in(key, copy, copy.tell())
             copy.seek(0)
@@ -163,14 +193,13 @@ class Remote:
 
     def _follow_links(self, page: str, depth: int) -> Iterator[str]:
         """fsspec's own walk leaves out, in silence, a folder whose page fails."""
-        links = with_retries(lambda: self._system(page).ls(page, detail=False))
-        for link in sorted({urldefrag(urljoin(page, link)).url for link in links}):
-            name = link.removeprefix(page)
-            if link.startswith(page) and name and "?" not in name and not is_stray(name):
-                if not name.endswith("/"):
-                    yield link
-                elif depth:
-                    yield from self._follow_links(link, depth - 1)
+        for name in names_on(self.fetch(Piece(page)), page):
+            if is_stray(name):
+                continue
+            if not name.endswith("/"):
+                yield page + name
+            elif depth:
+                yield from self._follow_links(page + name, depth - 1)
 
     def _system(self, url: str) -> Any:
         return self._systems[_service(url)].get()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +20,11 @@ _SETUP_ERRORS = frozenset(
     {
         *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "InvalidURL"),
         *("ParamValidationError", "ClientConnectorCertificateError", "SSLCertVerificationError"),
+        *("TooManyRedirects", "NonHttpUrlClientError", "InvalidRegionError", "ConfigParseError"),
+        *("SSOError", "TokenRetrievalError", "InvalidConfigError", "ImportError"),
     }
 )
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Not the global generator, whose draws belong to the user's samples.
 _jitter = random.SystemRandom()
 
@@ -47,8 +51,14 @@ def _raise_if_lasting(error: Exception) -> None:
     if isinstance(error, Damaged):
         raise error
     for link in _chain(error):
-        if type(link).__name__ in _SETUP_ERRORS:
+        # These are no fault of one file, and a ConnectionError is never put down to one.
+        if not _SETUP_ERRORS.isdisjoint(kind.__name__ for kind in type(link).__mro__):
             raise ConnectionError(cause(link)) from error
+        if isinstance(link, OSError) and link.errno in _NO_ROOM:
+            raise ConnectionError(
+                f"the download does not fit in the temporary folder ({cause(link)}); "
+                "set TMPDIR to one with more room"
+            ) from error
         status = _status(link)
         if status is None:
             continue
@@ -57,6 +67,9 @@ def _raise_if_lasting(error: Exception) -> None:
         kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
         raise kinds.get(status, OSError)(f"the server answered {status} ({cause(link)})") from error
     *_, origin = _chain(error)
+    if isinstance(origin, FileNotFoundError | PermissionError) and origin.errno is not None:
+        # From this machine, not the server: a file of credentials or certificates, or a firewall.
+        raise ConnectionError(f"cannot connect: {origin}") from error
     if isinstance(origin, FileNotFoundError):
         raise FileNotFoundError("the server has no such file") from error
     if isinstance(origin, PermissionError):
@@ -66,7 +79,10 @@ def _raise_if_lasting(error: Exception) -> None:
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        # botocore keeps what the connection raised as an argument.
+        wrapped = getattr(error, "kwargs", None)
+        wrapped = wrapped.get("error") if isinstance(wrapped, dict) else None
+        error = error.__cause__ or (wrapped if isinstance(wrapped, BaseException) else None)
 
 
 def _status(error: BaseException) -> int | None:
