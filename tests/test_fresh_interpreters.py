@@ -53,6 +53,14 @@ def test_code_that_travels_by_value_draws_from_the_workers_own_generators():
     assert_same(record_run(fresh), record_run(forked))
 
 
+def test_a_conjugate_view_keeps_its_sign():
+    conjugate = torch.tensor([1 + 2j, 3 - 4j]).conj()
+    negated = conjugate.imag
+    dataset = Computed(lambda index: (conjugate[index], negated[index]), 2)
+    (batch,) = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="forkserver")
+    assert [field.tolist() for field in batch] == [[1 - 2j, 3 + 4j], [-2, 4]]
+
+
 class Sharing(Computed):
     def __init__(self, context, journal):
         super().__init__(size=8)

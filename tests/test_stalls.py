@@ -62,6 +62,25 @@ def test_a_stall_in_a_stream(workers, flag):
     assert_mentions(report, last_line_of(wait_for_storage))
 
 
+class SlowSampler:
+    def __init__(self, flag, *, eager):
+        self.flag, self.eager = flag, eager
+
+    def __iter__(self):
+        keys = (wait_for_storage(self.flag) or key if key == 9 else key for key in range(16))
+        return iter(list(keys)) if self.eager else keys
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stall_in_the_sampler(workers, eager, flag):
+    sampler = SlowSampler(flag, eager=eager)
+    loader = DataLoader(Computed(), 2, sampler=sampler, num_workers=workers, stall_warning=SOON)
+    batches, report = first_report(loader, flag)
+    assert values(batches) == list(range(16))
+    assert_mentions(report, "in its sampler", last_line_of(wait_for_storage))
+
+
 class SlowToArrive(Computed):
     def __init__(self, flag):
         super().__init__()

@@ -31,6 +31,7 @@ class RankSampler(Sampler[int]):
     _epoch = _position = 0
     _begun = False
     _passes = 0
+    _assumed_alone = False  # it was built before there was a process group
 
     @property
     def epoch(self) -> int:

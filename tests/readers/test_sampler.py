@@ -6,8 +6,10 @@ import torch.distributed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stoker import DataLoader
 from stoker.readers.reader import Reader
 from stoker.readers.sampler import Layout
+from tests.support.messages import warns_once
 
 
 class Blocks(Reader):
@@ -89,3 +91,11 @@ def test_ranks_come_from_torch_distributed(monkeypatch):
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
     assert list(READER.sampler(False)) == list(range(150, 200))
     assert len(READER.sampler(num_replicas=1)) == 200
+
+
+def test_a_sampler_built_before_the_process_group_is_warned_of(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with warns_once("every rank gets all"):
+        assert len(list(DataLoader(range(200), 50, sampler=READER.sampler()))) == 4
+    assert len(list(DataLoader(range(200), 50, sampler=READER.sampler(num_replicas=1)))) == 4

@@ -16,6 +16,7 @@ import psutil
 
 from stoker.doctor.folder import CALLS, DONE, DUMP_SIGNAL, STACK, TRYING, Folder
 from stoker.doctor.records import Call, Ending, Recording
+from stoker.system import lifeline
 
 _POLL = 0.05
 _GRACE = 4.0, 10.0  # for the loop to come back to its loader: --seconds, within these
@@ -30,7 +31,7 @@ def record(
     """Every process that `start` leads to has ended when this returns."""
     interrupted = threading.Event()
     with _noting_signals(interrupted), _adopting_orphans():
-        earlier = set(psutil.Process().children(recursive=True))
+        earlier = set(lifeline.descendants(os.getpid()))
         session = _Session(start(), folder, interrupted, earlier)
         try:
             ending, open_calls = session.run(seconds, setup)
@@ -128,9 +129,7 @@ class _Session:
 
     def _tree(self) -> list[psutil.Process]:
         """Parents come before their children."""
-        return [
-            p for p in psutil.Process().children(recursive=True) if p not in self._earlier_children
-        ]
+        return [p for p in lifeline.descendants(os.getpid()) if p not in self._earlier_children]
 
     def kill(self) -> None:
         deadline = time.monotonic() + _TO_EXIT
@@ -140,6 +139,7 @@ class _Session:
                     process.kill()
             self._script.poll()
             psutil.wait_procs([p for p in tree if p.pid != self._script.pid], timeout=_POLL)
+        self._script.kill()  # where /proc shows no tree
 
 
 @contextlib.contextmanager

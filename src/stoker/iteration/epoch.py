@@ -8,6 +8,7 @@ from stoker import ranks
 from stoker.iteration import mistakes
 from stoker.iteration.orders import Orders
 from stoker.iteration.record import Record
+from stoker.iteration.watchdog import SamplerWatchdog
 from stoker.resume.adaptation import Resumption
 from stoker.resume.bookmark import Bookmark
 from stoker.resume.deals import any_left
@@ -17,18 +18,33 @@ from stoker.scheduling import seeds
 
 
 class Epoch:
-    def __init__(self, subject: Subject, record: Record, pulls: Pulls, base_seed: int) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        record: Record,
+        pulls: Pulls,
+        base_seed: int,
+        watchdog: SamplerWatchdog,
+    ) -> None:
         seed = seeds.epoch_seed(base_seed, record.epochs, *ranks.current())
-        self.orders = Orders(subject.job, subject.sampling, pulls, seed)
+        self.orders = Orders(subject, pulls, seed, watchdog)
         self.mark = Bookmark(record.epochs, base_seed, pulls.trail)
         self.shuffle = mistakes.check_shuffle(subject.sampling, record)
+        mistakes.check_split(subject.job, subject.sampling, record)
         self.began = time.monotonic()
         self.counters_for_next: dict[tuple[int, str], int] | None = None
         """Set if a resumed epoch may have nothing left: what the script gave set_epoch()."""
         record.epochs += 1
 
 
-def replay(subject: Subject, record: Record, resumption: Resumption, *, undisturbed: bool) -> Epoch:
+def replay(
+    subject: Subject,
+    record: Record,
+    resumption: Resumption,
+    watchdog: SamplerWatchdog,
+    *,
+    undisturbed: bool,
+) -> Epoch:
     """Runs the sampler up to the checkpoint, and leaves the generators as that found them.
 
     `undisturbed`: no other loader has drawn from them since the state was loaded.
@@ -40,7 +56,8 @@ def replay(subject: Subject, record: Record, resumption: Resumption, *, undistur
     counters, deal = sampling.epochs(), within.deal
     delivered = min(within.pending, default=within.given)
 
-    epoch = Epoch(subject, record, Pulls(sampling, Trail(state.opening, within)), state.base_seed)
+    pulls = watchdog.call(Pulls, sampling, Trail(state.opening, within))
+    epoch = Epoch(subject, record, pulls, state.base_seed, watchdog)
     if not (subject.job.is_stream or epoch.orders.catch_up()):
         mistakes.warn_of_other_order(record)
     if deal is not None and sampling.core._upcoming()[0] <= deal.epoch:

@@ -20,6 +20,7 @@ from stoker.iteration.parallel import ParallelFeed
 from stoker.iteration.progress_bar import ProgressBar
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
+from stoker.iteration.watchdog import SamplerWatchdog
 from stoker.resume.adaptation import Resumption
 from stoker.resume.pulls import Pulls
 from stoker.resume.state import State
@@ -36,10 +37,11 @@ class Epochs:
         self.yielded = 0
         self._base_seed: int | None = None
         self._pid = os.getpid()
+        self._watchdog = SamplerWatchdog(settings, record)
 
     def start(self, length_told: int | None) -> None:
         settings, record, keeper = self.settings, self._record, self._record.keeper
-        self._close_bar()
+        self._stop_watching()
         self._length_told, self.yielded = length_told, 0
         if self._pid != os.getpid():
             self.feed, self._pid = None, os.getpid()  # those workers are the parent's
@@ -62,7 +64,8 @@ class Epochs:
     def _begin(self, state: State | None) -> None:
         settings, sampling = self.settings, self.settings.sampling
         may_be_spent = state is not None and bool(state.opening.states)
-        pulls = Pulls(sampling, may_be_spent=may_be_spent)
+        pulls = self._watchdog.call(Pulls, sampling, may_be_spent=may_be_spent)
+        self._watchdog.stop()  # a fork is safer with one thread fewer
         if state is not None and settings.persistent:
             self._base_seed = state.base_seed
         first, by_sample = self._base_seed is None, settings.job.by_sample
@@ -76,15 +79,16 @@ class Epochs:
             self.feed = feeds.open_feed(settings, self._record, self._base_seed, state)
         if first and not by_sample and isinstance(self.feed, ParallelFeed):
             # torch drops its first, which an eager sampler notices.
-            pulls = Pulls(sampling, may_be_spent=may_be_spent)
-        self._start(Epoch(settings, self._record, pulls, self._base_seed))
+            pulls = self._watchdog.call(Pulls, sampling, may_be_spent=may_be_spent)
+        self._start(Epoch(settings, self._record, pulls, self._base_seed, self._watchdog))
 
     def _resume(self, resumption: Resumption, *, undisturbed: bool) -> None:
         state = resumption.state
         assert state.base_seed is not None
         self._base_seed = state.base_seed
         self.feed = feeds.open_feed(self.settings, self._record, state.base_seed, state)
-        self._start(replay(self.settings, self._record, resumption, undisturbed=undisturbed))
+        settings, record = self.settings, self._record
+        self._start(replay(settings, record, resumption, self._watchdog, undisturbed=undisturbed))
         with contextlib.suppress(StopIteration):
             for _ in range(resumption.discard):
                 self.feed.next()
@@ -130,7 +134,7 @@ class Epochs:
     def _end(self) -> None:
         epoch = self._epoch
         self._record.last_shuffle, epoch.mark.finished = epoch.shuffle, True
-        self._close_bar()
+        self._stop_watching()
         self._record.weigh_workers(self.feed.processes if self.feed else (), epoch.began)
         if not self.settings.persistent or isinstance(self.feed, LocalFeed):
             self.close()
@@ -169,12 +173,15 @@ class Epochs:
             stacklevel=5,
         )
 
-    def _close_bar(self) -> None:
+    def _stop_watching(self) -> None:
         bar, self.bar = self.bar, None
-        if bar is not None and self._pid == os.getpid():
+        if self._pid != os.getpid():  # the bar and the thread are the parent's
+            self._watchdog = SamplerWatchdog(self.settings, self._record)
+        elif bar is not None:
             bar.close()
+        self._watchdog.stop()
 
     def close(self) -> None:
-        self._close_bar()
+        self._stop_watching()
         if self.feed is not None and self._pid == os.getpid():
             self.feed.close()

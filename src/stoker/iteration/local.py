@@ -22,7 +22,7 @@ from stoker.iteration.ledger import ErrorLedger
 from stoker.iteration.orders import Orders
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
-from stoker.iteration.watchdog import Watchdog
+from stoker.iteration.watchdog import LoadingWatchdog
 from stoker.resume.bookmark import Bookmark, Page, pages_of
 from stoker.resume.state import State
 from stoker.system import memory
@@ -57,7 +57,7 @@ class LocalFeed:
         if job.threads != 1:
             memory.tune_allocator()
         self._fetcher = kind(job, setting)
-        self._watchdog = Watchdog(self._cells, settings, self._fetcher, record)
+        self._watchdog = LoadingWatchdog(self._cells, settings, self._fetcher, record)
         self._where = None, os.getpid()
         record.started(0, "none", reason)
         if job.worker_hook is not None:

@@ -128,6 +128,17 @@ def check_shuffle(sampling: Sampling, record: Record) -> tuple[int, int] | None:
     return state
 
 
+def check_split(job: Job, sampling: Sampling, record: Record) -> None:
+    """A framework that splits it has wrapped it, and so it cannot be dealt."""
+    if job.has_peers and sampling.can_deal and sampling.core._assumed_alone:
+        record.warn_once(
+            "unsplit",
+            "The reader's sampler was built before torch.distributed was initialised, so every "
+            "rank gets all the records. Build it afterwards, or give it num_replicas and rank. If "
+            "each rank should get them all, pass num_replicas=1.",
+        )
+
+
 def check_unchanged(fingerprint: Fingerprint, record: Record) -> None:
     if not record.has_warned("stale") and (path := fingerprint.changed_attribute()):
         record.warn_once(

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stoker.fetching.job import Job, Order
+from stoker.fetching.job import Order
+from stoker.iteration.watchdog import SamplerWatchdog
 from stoker.resume.pulls import Pulls
-from stoker.resume.sampling import Sampling
+from stoker.resume.subject import Subject
 
 _RECENT_KEYS = 256
 _FEWEST_SPARES = 32
@@ -18,16 +19,18 @@ _FEWEST_SPARES = 32
 class Orders:
     """One epoch's. A sampler's error is raised at its turn, and the sampler is asked again."""
 
-    def __init__(self, job: Job, sampling: Sampling, pulls: Pulls, seed: int) -> None:
-        self._job = job
-        self._pulls = pulls
+    def __init__(
+        self, subject: Subject, pulls: Pulls, seed: int, watchdog: SamplerWatchdog
+    ) -> None:
+        job = self._job = subject.job
+        self._pulls, self._watchdog = pulls, watchdog
         self._pending, self._so_far = pulls.trail.pending, pulls.trail.so_far
         self._seed = seed
         self.untouched = True
         self._returned: deque[Order] = deque()
         self._is_stream = job.is_stream
         self._needs_spares = job.on_error != "raise" and not job.is_stream
-        self._all_keys = sampling.all_keys() if self._needs_spares else None
+        self._all_keys = subject.sampling.all_keys() if self._needs_spares else None
         self._recent: deque[Any] = deque(maxlen=_RECENT_KEYS)
         self._ahead: deque[Sequence[Any]] = deque()
 
@@ -92,7 +95,7 @@ class Orders:
 
     def _pull_keys(self) -> Sequence[Any] | None:
         try:
-            pulled = next(self._pulls)
+            pulled = self._watchdog.call(next, self._pulls)
         except StopIteration:
             return None
         self._so_far.pulled = self._pulls.count

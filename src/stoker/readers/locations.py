@@ -47,7 +47,8 @@ def as_list(given: Location | Iterable[Location]) -> list[str]:
         return [absolute(given)]
     if not isinstance(given, Iterable):
         raise TypeError(f"Expected a path or a list of paths, but got {given!r}.")
-    found = [absolute(each) for each in given]
+    # A blank line of a list would stand for the working folder.
+    found = [absolute(each) for each in given if not isinstance(each, str) or each.strip()]
     if not found:
         raise ValueError("The list of paths is empty.")
     # The order of a set differs between processes, and ranks must agree.

@@ -51,6 +51,7 @@ class BlockSampler(RankSampler):
         num_workers: int | None,
     ) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._assumed_alone = num_replicas is None and not distributed
         if num_replicas is None:
             num_replicas = torch.distributed.get_world_size() if distributed else 1
         self.num_replicas = whole_number("num_replicas", num_replicas, 1)

@@ -15,6 +15,7 @@ from multiprocessing import context, reduction
 from typing import Any, ClassVar
 
 import cloudpickle
+import torch
 
 from stoker.audit import provisions
 from stoker.fetching import diagnosis, random_state
@@ -179,6 +180,9 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
             return by_value.reduce_code(value)
+        # torch's own reduction forgets these two flags, and with them a sign.
+        if type(value) is torch.Tensor and (value.is_conj() or value.is_neg()):
+            return torch.detach, (value.resolve_conj().resolve_neg(),)
         # torch's workers would get a copy, but only of a job that plain pickle can send.
         if (self.by_value or not self._as_torch) and (reduced := random_state.reduce_global(value)):
             return reduced
