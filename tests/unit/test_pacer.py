@@ -34,3 +34,11 @@ def test_it_settles_near_the_best_fixed_count(batch, cpu, latency):
 
 def test_it_starts_where_the_last_epoch_ended():
     assert Pacer(100, cores=1).plan(200) == (200, 100)
+
+
+def test_it_adds_no_threads_once_its_share_of_the_cores_is_used():
+    alone, sharing = Pacer(50, cores=1), Pacer(50, cores=1)
+    sharing.allow(0.5)
+    for pacer in (alone, sharing):
+        pacer.ran(1000, 0.2, 0.1, 1000)
+    assert sharing.threads <= 50 < alone.threads

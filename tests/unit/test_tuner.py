@@ -29,7 +29,7 @@ class Workload(NamedTuple):
         return min(self.supply(workers), BATCH / self.step)
 
 
-def simulate(load, seconds=30, tuner=None, room=1000):
+def simulate(load, seconds=30, tuner=None, room=1000, threads=1):
     """The number of workers at each tick. Rounds vary by a few percent."""
     tuner, draw = tuner or Tuner(load.cores), random.Random(0)
     counts, undelivered, luck = [], 0.0, 1.0
@@ -48,7 +48,7 @@ def simulate(load, seconds=30, tuner=None, room=1000):
         counts.append(workers)
         if tuner.round_is_over:
             luck = draw.uniform(0.97, 1.03)
-            if tuner.decide(room) > workers:
+            if tuner.decide(room, threads=threads) > workers:
                 counts += [workers] * START_UP
     return counts
 
@@ -116,6 +116,13 @@ def test_it_decides_nothing_before_any_work_is_done():
 def test_the_last_idle_cores_are_left_to_threads_that_adapt():
     assert max(simulate(Workload(4, 0.004, 0.002), tuner=Tuner(4, threads_adapt=True))) == 4
     assert max(simulate(Workload(4, 0.004, 0.05), tuner=Tuner(4, threads_adapt=True))) > 16
+
+
+@pytest.mark.parametrize(("room", "expected"), [(1000, 8), (6, 6)])
+def test_workers_with_many_threads_settle_at_two_to_a_core(room, expected):
+    tuner = Tuner(4, threads_adapt=True)
+    counts = simulate(Workload(4, 0.004, 0.001), tuner=tuner, room=room, threads=100)
+    assert set(counts[SETTLED:]) == {expected}
 
 
 def test_workers_on_slow_samples_count_as_employed_before_they_report():

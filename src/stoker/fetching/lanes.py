@@ -15,7 +15,7 @@ from typing import Any
 
 from stoker import sample_rng
 from stoker.fetching.job import Job
-from stoker.fetching.progress import FIRST_LANE, LANES
+from stoker.fetching.progress import FIRST_LANE, LANES, MILLICORES
 from stoker.fetching.seeding import SampleRng
 from stoker.scheduling.pacer import Pacer
 from stoker.system.threads import stop_preempting
@@ -72,6 +72,8 @@ class Lanes:
     def run(self, positions: range, load: Callable[[int, Lane], Any], identify: Identify) -> None:
         """While the count is being tuned, a long batch goes in several runs."""
         room, pacer = len(positions), self._pacer
+        if pacer is not None and self._cells[MILLICORES]:
+            pacer.allow(self._cells[MILLICORES] / 1000)
         while positions:
             left = len(positions)
             size, count = (left, min(self._fixed, left)) if pacer is None else pacer.plan(left)

@@ -6,8 +6,9 @@ import enum
 from typing import NamedTuple
 
 PHASE, TASK, POSITION, STOP, SPARES_SIGTERM, HELPER_THREAD, ALARM, LANES = range(8)
+MILLICORES = 8  # a worker's share of the cores while their number changes; otherwise 0
 # When samples load at once, each lane has two cells: its position plus one, and its thread.
-FIRST_LANE = 8
+FIRST_LANE = 9
 MOST_LANES = 1024
 CELLS = FIRST_LANE + 2 * MOST_LANES
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from stoker.fetching.progress import MILLICORES
 from stoker.iteration.record import Record
 from stoker.system import cores, memory
 from stoker.workers.arguments import Identity
@@ -19,6 +20,7 @@ class Scaler:
         assert record.tuner is not None
         self._record, self._tuner = record, record.tuner
         self._pool, self._ladder, self._base_seed = pool, ladder, base_seed
+        self._cores = cores.available()
         self._clocked = time.monotonic()
         self._settling = True
         self._warm_at = 0.0
@@ -44,6 +46,8 @@ class Scaler:
         seats = self._pool.seats
         self._pool.dismiss([seat for seat in seats if seat.leaving and not seat.tasks])
         self._record.workers = len(seats)
+        for seat in seats:
+            seat.worker.cells[MILLICORES] = 1000 * self._cores // len(seats)
         if self._settling:
             now = time.monotonic()
             if not all(seat.takes_work or seat.leaving for seat in seats):
@@ -51,7 +55,8 @@ class Scaler:
             self._settling = now < self._warm_at
             self._idle.since_last()
         elif self._tuner.round_is_over:
-            self._resize(self._tuner.decide(self._room_for(), self._idle.since_last()))
+            idle, threads = self._idle.since_last(), self._record.meter.threads
+            self._resize(self._tuner.decide(self._room_for(), idle, threads))
 
     def _resize(self, wanted: int) -> None:
         seats = self._pool.seats

@@ -22,8 +22,8 @@ class Climber:
         self.count = start
         self._least = start
         self._most = most
-        self._cores = cores
-        self._crowded = _CROWDED * min(1.0, cores) if shares_a_gil else _SATURATED * cores
+        self.cores = cores
+        self._shares_a_gil = shares_a_gil
         self._stride = stride
         self._before: tuple[int, float] | None = None  # the last count, and the rate to beat
         self._prefers_up = True
@@ -38,8 +38,9 @@ class Climber:
         """`room` is the most that could be put to use just now."""
         before, self._before = self._before, None
         most = min(self._most, room or self._most)
-        may_grow = cores_used < _BUSY_ENOUGH * self._cores and self.count < most
-        may_shrink = cores_used > self._crowded and self.count > self._least
+        may_grow = cores_used < _BUSY_ENOUGH * self.cores and self.count < most
+        crowded = _CROWDED * min(1.0, self.cores) if self._shares_a_gil else _SATURATED * self.cores
+        may_shrink = cores_used > crowded and self.count > self._least
         if before is not None and rate < before[1]:
             self._prefers_up = self.count < before[0]
             self.count, self._held = before[0], self._next_hold
@@ -47,14 +48,14 @@ class Climber:
         elif self._held:
             self._held -= 1
         elif may_grow and (self._prefers_up or not may_shrink):
-            factor = min(self._stride, _SATURATED * self._cores / max(cores_used, 1e-6))
+            factor = min(self._stride, _SATURATED * self.cores / max(cores_used, 1e-6))
             wanted = min(math.ceil(self.count * max(factor, _SMALLEST_STEP)), most)
-            promised = min(2.0, wanted / self.count, self._cores / max(cores_used, 1e-6)) - 1
+            promised = min(2.0, wanted / self.count, self.cores / max(cores_used, 1e-6)) - 1
             self._before = self.count, rate * (1 + _SHARE_OF_PROMISED_GAIN * promised)
             self.count = wanted
         elif may_shrink:
             # Samples may also have stopped waiting, as they do once a cache is warm.
-            step = 2 if cores_used > _SATURATED * self._cores else _SMALLEST_STEP
+            step = 2 if cores_used > _SATURATED * self.cores else _SMALLEST_STEP
             self._before = self.count, rate * _HARMLESS
             self.count = max(self._least, int(self.count / step))
         return self.count

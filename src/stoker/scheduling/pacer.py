@@ -17,13 +17,15 @@ class Pacer:
     def __init__(self, first: int, cores: float) -> None:
         self._climber = Climber(1, MOST_THREADS, cores, stride=8, shares_a_gil=True)
         self._climber.reset_to(first)
-        self._idle = _IDLE * min(1.0, cores)
         self._run_size = 0
         self._samples, self._seconds, self._cpu = 0, 0.0, 0.0
 
     @property
     def threads(self) -> int:
         return self._climber.count
+
+    def allow(self, cores: float) -> None:
+        self._climber.cores = cores
 
     def plan(self, left: int) -> tuple[int, int]:
         """The size of the next run, and its threads: no more than keep its waves as few."""
@@ -36,7 +38,7 @@ class Pacer:
         self._seconds += seconds
         self._cpu += cpu
         used = self._cpu / max(self._seconds, 1e-9)
-        length = _QUICK_ROUND if used < self._idle else _CAREFUL_ROUND
+        length = _QUICK_ROUND if used < _IDLE * min(1.0, self._climber.cores) else _CAREFUL_ROUND
         rate = self._samples / max(self._seconds, 1e-9)
         if self._seconds >= length:
             self._samples, self._seconds, self._cpu = 0, 0.0, 0.0

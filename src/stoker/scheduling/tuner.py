@@ -17,6 +17,7 @@ _HEADROOM = 1.5
 _FULLY_EMPLOYED = 0.6
 _HARDLY_COMPUTING = 0.3
 _LEFT_TO_THREADS = 0.6  # of the cores; beyond it, the two kinds of trial mislead each other
+_MANY_THREADS = 32
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Tuner:
         enough = done.batches >= 2 or (done.waited > 0.9 * done.seconds and done.busy > 0)
         return done.seconds >= _ROUND and enough and done.busy >= done.waited * self.workers / 4
 
-    def decide(self, room: int, idle_cores: float = math.inf) -> int:
+    def decide(self, room: int, idle_cores: float = math.inf, threads: int = 1) -> int:
         """`room` is how many workers there is memory for. Others may be using the cores too."""
         done, self._round = self._round, _Round()
         busy = max(done.busy, done.occupied)
@@ -87,9 +88,17 @@ class Tuner:
             # Samples that hardly compute gain from more workers even on a busy machine.
             if used > _HARDLY_COMPUTING * self._cores:
                 used = max(used, self._cores - idle_cores)
-            if self._threads_adapt and used > _LEFT_TO_THREADS * self._cores:
-                room = self.workers
-            self._climber.observe(rate, used, room)
+            self._climb(rate, used, room, threads)
         elif self._calm_rounds >= 2:
             self._climber.reset_to(min(self.workers, needed))
         return self.workers
+
+    def _climb(self, rate: float, used: float, room: int, threads: int) -> None:
+        paired = min(room, 2 * self._cores, max(self._cores, MOST_WORKERS))
+        if not self._threads_adapt or used <= _LEFT_TO_THREADS * self._cores:
+            self._climber.observe(rate, used, room)
+        elif threads >= _MANY_THREADS and self.workers <= paired:
+            # Two to a core: one runs while the other's threads end a batch or hand over the GIL.
+            self._climber.reset_to(paired)
+        else:
+            self._climber.observe(rate, used, self.workers)
