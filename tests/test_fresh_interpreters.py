@@ -100,6 +100,41 @@ def test_workers_start_side_by_side_from_one_payload_that_keeps_what_is_shared(j
     assert sorted(dataset.seen.get() for _ in range(8)) == list(range(8))
 
 
+class Scratch(Computed):
+    """Reads its buffers back only when both workers have written to theirs."""
+
+    def __init__(self, journal):
+        super().__init__(size=2)
+        self.journal, self.shared = journal, torch.zeros(2).share_memory_()
+        self.buffers = [torch.zeros(3), torch.zeros(1 << 20), np.zeros((999, 999), order="F")]
+        self.view, self.empty = self.buffers[1][5:], torch.zeros(0)
+
+    def __getitem__(self, index):
+        for buffer in self.buffers:
+            buffer += index + 1
+        self.shared[index] = 7
+        self.journal.add(index)
+        self.journal.wait_for(2)
+        return torch.tensor([float(buffer.max()) for buffer in (*self.buffers, self.view)])
+
+
+@linux_only
+@pytest.mark.usefixtures("route", "quick_spawn")
+@pytest.mark.parametrize("why", ["forks failed", "sample schedule"])
+def test_a_buffer_stays_private_where_torch_would_not_share_it(why, journal):
+    dataset = Scratch(journal)
+    if why == "forks failed":
+        loader = DataLoader(dataset, None, num_workers=2)
+        loader._record.lessons.fork_fails = True
+    else:
+        options = {"schedule": "sample", "multiprocessing_context": "forkserver"}
+        loader = DataLoader(dataset, None, num_workers=2, prefetch_factor=1, **options)
+    assert [sample.tolist() for sample in loader] == [[1] * 4, [2] * 4]
+    assert loader.stats().start_method != "fork"
+    assert dataset.shared.tolist() == [7, 7]
+    assert not any(buffer.any() for buffer in dataset.buffers)
+
+
 def test_a_dataset_that_cannot_be_pickled_is_loaded_in_the_training_process(monkeypatch):
     monkeypatch.setenv("STOKER_PORTABLE", "1")
     dataset = Computed()

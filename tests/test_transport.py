@@ -143,6 +143,7 @@ def test_a_collate_that_keeps_its_earlier_results():
     assert_scenario_like_torch(scenario)
 
 
+@linux_only  # torch shares the buffer among fresh interpreters, which then race
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shape", [(4,), IMAGE], ids=["small", "large"])
 @pytest.mark.parametrize("handle", [lambda x: x, torch.Tensor.numpy, torch.Tensor.detach])

@@ -85,7 +85,7 @@ class SharedFile(ForkAware):
         os.lseek(self.descriptor, offset, os.SEEK_SET)
         return os.write(self.descriptor, data)
 
-    def append(self, data: bytes | bytearray) -> None:
+    def append(self, data: bytes | bytearray | memoryview) -> None:
         with open(self.descriptor, "ab", closefd=False) as stream:
             stream.write(data)
 
@@ -113,18 +113,22 @@ def _adopt(duplicate: Any) -> SharedFile:
 class Mapping:
     """A SharedFile in this address space. Unlike mmap.mmap it holds no descriptor."""
 
-    def __init__(self, file: SharedFile, size: int) -> None:
+    def __init__(self, file: SharedFile, size: int, *, private: bool = False) -> None:
+        """`private`: a page that is written to becomes this process's own."""
         self.size = size
         self.backed = size  # bytes from the start that have pages
         self._takes_advice = on_linux_route()
         self._pinned = 0
         self._unpins: dict[int, Callable[[int], object]] = {}  # by the process that pinned it
         if sys.platform == "win32":
-            self._view = mmap.mmap(file.descriptor, size)
+            self._view = mmap.mmap(
+                file.descriptor, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+            )
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._view))
             return
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc().mmap(None, size, access, mmap.MAP_SHARED, file.descriptor, 0)
+        sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        self.address: int = _libc().mmap(None, size, access, sharing, file.descriptor, 0)
         if self.address == -1:
             raise _out_of_memory(size, f"the system refused: {os.strerror(ctypes.get_errno())}")
         weakref.finalize(self, _unmap, self.address, size, self._unpins).atexit = False

@@ -128,6 +128,8 @@ def _rebuild_strided(
 
 
 def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    if not storage.size():
+        return torch.UntypedStorage, (0,)
     data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     return _rebuild_storage, (_out_of_band(data),)
 
@@ -137,7 +139,10 @@ def _rebuild_storage(data: Any) -> torch.UntypedStorage:
 
 
 def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
-    if array.nbytes < LEND_FROM or array.dtype.hasobject or not array.dtype.isnative:
+    if not array.dtype.isnative:
+        # As under torch: the protocol decides whether it keeps its byte order.
+        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if array.nbytes < LEND_FROM or array.dtype.hasobject:
         return array.__reduce__()  # unlike protocol 5's, always arrives writable
     transposed = array.flags.f_contiguous and not array.flags.c_contiguous
     flat = np.ascontiguousarray(array.T if transposed else array).reshape(-1).view(np.uint8)

@@ -12,7 +12,7 @@ import types
 from collections import ChainMap
 from collections.abc import Iterator
 from multiprocessing import context, reduction
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 import torch
@@ -22,7 +22,8 @@ from stoker.fetching import diagnosis, random_state
 from stoker.fetching.job import Job
 from stoker.system import WINDOWS
 from stoker.system.shared_file import Mapping, SharedFile
-from stoker.transport import by_value
+from stoker.transport import by_value, packing
+from stoker.transport.blocks import Blocks
 from stoker.transport.slab import Lease
 from stoker.workers import main_module
 from stoker.workers.main_module import MainModule
@@ -32,6 +33,12 @@ _received_descriptors: list[int] = []
 
 class Unpicklable(Exception):
     """The job cannot reach a fresh interpreter. The cause is pickle's own error."""
+
+
+class _Written(NamedTuple):
+    file: SharedFile
+    size: int
+    blocks: Blocks
 
 
 class Payload:
@@ -54,18 +61,18 @@ class Payload:
             self._collector.close()
             raise Unpicklable(f"{self._culprit()}, which cannot be pickled ({error})") from error
 
-    def _write_collecting(self) -> tuple[SharedFile, int]:
+    def _write_collecting(self) -> _Written:
         with _spawning(self._collector):
             return self._write()
 
-    def _write(self) -> tuple[SharedFile, int]:
-        file = SharedFile.create("payload")
+    def _write(self) -> _Written:
+        file, blocks = SharedFile.create("payload"), Blocks()
         with open(file.descriptor, "wb", closefd=False) as stream:
-            pickler = _JobPickler(stream, self._main, as_torch=self._as_torch)
+            pickler = _JobPickler(stream, self._main, blocks, as_torch=self._as_torch)
             pickler.dump(self._job)
             pickler.dump(self._globals)
             pickler.dump(dict(pickler.by_value))
-            return file, stream.tell()
+            return _Written(file, stream.tell(), blocks)
 
     def _attempt(self, value: Any) -> None:
         with contextlib.closing(_Collector()) as collector, _spawning(collector):
@@ -85,28 +92,29 @@ class Payload:
     def __reduce__(self) -> tuple[Any, ...]:
         self._latest = self._written or self._write()
         duplicates = [reduction.DupFd(descriptor) for descriptor in self._collector.descriptors]
-        return Parcel, (*self._latest, duplicates, self._main)
+        return Parcel, (self._latest, duplicates, self._main)
 
     def close(self) -> None:
         self._collector.close()
         if self._written is not None:
-            self._written[0].close()
+            self._written.file.close()
+            self._written.blocks.close()
 
 
 class Parcel:
-    def __init__(
-        self, file: SharedFile, size: int, duplicates: list[Any], main: MainModule | None
-    ) -> None:
-        self._file, self._size, self._duplicates, self._main = file, size, duplicates, main
+    def __init__(self, written: _Written, duplicates: list[Any], main: MainModule | None) -> None:
+        self._written, self._duplicates, self._main = written, duplicates, main
 
     def open(self) -> Job:
         if self._main is not None:
             self._main.load()
         _received_descriptors[:] = [duplicate.detach() for duplicate in self._duplicates]
         # Mapped, because every worker's descriptor shares one offset.
-        data = Lease(Mapping(self._file, self._size), 0, self._size).array()
-        self._file.close()
-        unpickler = pickle.Unpickler(io.BufferedReader(MemoryReader(data.data)))
+        file, size, blocks = self._written
+        data = Lease(Mapping(file, size), 0, size).array()
+        file.close()
+        stream = io.BufferedReader(MemoryReader(data.data))
+        unpickler = pickle.Unpickler(stream, buffers=blocks.open())
         job: Job = unpickler.load()
         for module, name, value in unpickler.load():
             setattr(importlib.import_module(module), name, value)
@@ -171,8 +179,18 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         cloudpickle.Pickler.dispatch_table,
     )
 
-    def __init__(self, stream: Any, main: MainModule | None, *, as_torch: bool = False) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+    def __init__(
+        self,
+        stream: Any,
+        main: MainModule | None,
+        blocks: Blocks | None = None,
+        *,
+        as_torch: bool = False,
+    ) -> None:
+        """Without `blocks` it only tries, and copies no buffer."""
+        super().__init__(
+            stream, pickle.HIGHEST_PROTOCOL, blocks.stays_in_pickle if blocks else _leave_out
+        )
         self._importable = frozenset() if main is None else main.definitions
         self._as_torch = as_torch
         self.by_value: dict[int, Any] = {}
@@ -180,6 +198,9 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
             return by_value.reduce_code(value)
+        # torch would move it to shared memory, where workers overwrite each other's scratch space.
+        if type(value) is torch.UntypedStorage and not self._as_torch and _is_private(value):
+            return packing.reduce_storage(value)
         # torch's own reduction forgets these two flags, and with them a sign.
         if type(value) is torch.Tensor and (value.is_conj() or value.is_neg()):
             return torch.detach, (value.resolve_conj().resolve_neg(),)
@@ -196,3 +217,11 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is not NotImplemented:
             self.by_value[by_value.remember_sent(value)] = value
         return reduced
+
+
+def _leave_out(buffer: pickle.PickleBuffer) -> bool:
+    return False
+
+
+def _is_private(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and not storage.is_shared()

@@ -112,7 +112,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return torch_private.typed, (torch_private.untyped(value), value.dtype)
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":
             self.met_shared_memory |= value.is_shared()
-            return packing.reduce_storage(value) if value.size() else (torch.UntypedStorage, (0,))
+            return packing.reduce_storage(value)
         if (module := _module_of(value)) is None:
             return NotImplemented
         reduced = super().reducer_override(value)
