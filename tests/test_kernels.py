@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import multiprocessing
 import os
 import signal
@@ -146,12 +147,25 @@ def has_a_lifeline_thread():
     return "stoker-lifeline" in [thread.name for thread in threading.enumerate()]
 
 
-def around_a_spawn(_):
-    before = has_a_lifeline_thread()
+def spawn():
     process = multiprocessing.get_context("spawn").Process(target=int)
     process.start()
     process.kill()
     process.join()
+
+
+CHILDREN = {
+    "spawn": spawn,
+    "fork": lambda: os.waitpid(os.fork() or os._exit(0), 0),
+    "subprocess": lambda: subprocess.run(["true"]),
+    "system": lambda: os.system("true"),
+    "posix_spawn": lambda: os.waitpid(os.posix_spawnp("true", ["true"], os.environ), 0),
+}
+
+
+def around_a_child(way, _):
+    before = has_a_lifeline_thread()
+    CHILDREN[way]()
     return before, has_a_lifeline_thread()
 
 
@@ -160,8 +174,9 @@ def in_a_worker(function):
     return next(iter(loader))
 
 
-def test_a_worker_knows_of_a_child_that_is_spawned():
-    assert list(isolated(in_a_worker, around_a_spawn)) == [False, True]
+@pytest.mark.parametrize("way", CHILDREN)
+def test_a_worker_knows_of_its_child(way):
+    assert list(isolated(in_a_worker, functools.partial(around_a_child, way))) == [False, True]
 
 
 def load_without_f_setsig():

@@ -3,6 +3,8 @@
 import itertools
 import os
 import threading
+from collections import UserList
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -138,3 +140,72 @@ def test_keys_and_results_larger_than_a_pipe():
     keys = [[letter * 600_000, letter] for letter in "abcdefgh"]
     loader = DataLoader(Computed(str.upper), batch_sampler=keys, num_workers=2)
     assert list(loader) == [[key.upper() for key in batch] for batch in keys]
+
+
+class Refilling:
+    """Yields one object again and again."""
+
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __iter__(self):
+        for first in range(0, 12, 2):
+            self.buffer[0], self.buffer[1] = first, first + 1
+            yield self.buffer
+
+
+LOOKING_AHEAD = [{}, {"on_error": "skip"}, {"num_workers": 2, "schedule": "sample"}, {"threads": 2}]
+
+
+@pytest.mark.parametrize("options", LOOKING_AHEAD, ids=str)
+@pytest.mark.parametrize("buffer", [[0, 0], np.zeros(2, int), torch.zeros(2, dtype=int)], ids=type)
+def test_a_sampler_that_refills_one_buffer(buffer, options):
+    loader = DataLoader(Computed(int), batch_sampler=Refilling(buffer), **options)
+    assert values(loader) == list(range(12))
+    loader = DataLoader(Computed(torch.as_tensor), None, sampler=Refilling(buffer), **options)
+    assert values(loader) == list(range(12))
+
+
+class Labelled(UserList):
+    """Like a pandas Series, it is not indexed by position."""
+
+    def __iter__(self):
+        return iter(self.data)
+
+    def __getitem__(self, label):
+        return self.data[-1 - label]
+
+
+class TellsTheType(Computed):
+    def __getitems__(self, keys):
+        return [type(keys).__name__]
+
+
+@pytest.mark.parametrize("options", LOOKING_AHEAD, ids=str)
+def test_a_batch_of_keys_is_read_in_the_order_that_it_iterates(options):
+    batches = [Labelled([5, 6, 7]), dict.fromkeys([9, 8])]
+    assert values(DataLoader(Computed(int), batch_sampler=batches, **options)) == [5, 6, 7, 9, 8]
+    loader = DataLoader(TellsTheType(), batch_sampler=batches, **options)
+    assert list(loader) == [["Labelled"], ["dict"]]
+
+
+def test_the_batch_size_may_change_in_mid_epoch():
+    def scenario(cls):
+        loader, sizes = cls(Computed(int), 2, sampler=UserList(range(16))), []
+        for batch in loader:
+            sizes.append(len(batch))
+            loader.batch_sampler.batch_size = 7
+        return sizes
+
+    assert_scenario_like_torch(scenario)
+
+
+def test_threads_may_share_an_iterator():
+    def load(index):
+        os.sched_yield()
+        return index
+
+    iterator = iter(DataLoader(Computed(load, 400), 4))
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(lambda _: next(iterator).tolist(), range(100)))
+    assert sorted(batches) == np.arange(400).reshape(-1, 4).tolist()

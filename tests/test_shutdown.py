@@ -4,7 +4,10 @@ import contextlib
 import gc
 import os
 import signal
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -247,3 +250,25 @@ def test_the_interpreter_exits_quietly_with_workers_alive_and_flushes_output_onc
         """,
     )
     assert output == ("buffered\ninterrupted\nexited\n", "")
+
+
+def close_during_a_wait(source, flag):
+    loader = DataLoader(Computed(lambda _: flag.set() or block_forever()), num_workers=2)
+    signal.signal(signal.SIGUSR1, lambda *_: loader.close())
+    iterator = iter(loader)
+    pids, main = worker_pids(iterator), threading.get_ident()
+
+    def close():
+        flag.wait()
+        assert eventually(lambda: sys._current_frames()[main].f_code.co_name == "wait_for")
+        loader.close() if source == "thread" else signal.pthread_kill(main, signal.SIGUSR1)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="shut down"):
+        pool.submit(close)
+        next(iterator)
+    return any(map(running, pids)), loader.stats().restarts
+
+
+@pytest.mark.parametrize("source", ["thread", "signal handler"])
+def test_close_while_the_loop_waits(source, flag):
+    assert isolated(close_during_a_wait, source, flag) == (False, 0)

@@ -247,6 +247,28 @@ def test_a_distributed_sampler_used_rightly(workers):
         assert values(loader) == list(loader.sampler)
 
 
+class MovesOnByItself(data.DistributedSampler):
+    def __iter__(self):
+        self.set_epoch(self.epoch + 1)
+        yield from super().__iter__()
+
+
+class OnlyInName(data.DistributedSampler):
+    shuffle = True
+
+    def __init__(self):
+        pass
+
+    def __iter__(self):
+        return iter(range(16))
+
+
+@pytest.mark.parametrize("sampler", [MovesOnByItself(range(16), 1, 0), OnlyInName()], ids=type)
+def test_a_distributed_sampler_that_needs_no_set_epoch(sampler):
+    loader = DataLoader(Computed(), 4, sampler=sampler)
+    assert [sorted(values(loader)) for _ in range(3)] == [list(range(16))] * 3
+
+
 def load_on_one_core(workers, where):
     def confine(_=None):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -52,6 +52,12 @@ class Job:
         return int if self.is_stream else order.key_at
 
 
+class ListedKeys(list[Any]):
+    """The keys of a batch whose own indexing may not go by position, such as a pandas Series."""
+
+    as_given: Any
+
+
 class Order(NamedTuple):
     """One batch to load, or a part of one.
 

@@ -14,7 +14,7 @@ from stoker.errors import name_samples
 from stoker.fetching import tensor_dataset
 from stoker.fetching.fetcher import SAMPLE_ERRORS, Fetcher, Setting, blame, blame_sample
 from stoker.fetching.filling import Filling, IsAsync, Read
-from stoker.fetching.job import Job, Order
+from stoker.fetching.job import Job, ListedKeys, Order
 from stoker.fetching.lanes import Lanes, TaskLanes, ThreadLanes
 from stoker.fetching.parts import Part, PartWriter
 from stoker.fetching.progress import PHASE, POSITION, STOP, Phase, Stopped
@@ -115,7 +115,8 @@ class MapFetcher(Fetcher):
         def load() -> None:
             self._seed_all(order, seeds.sample_slot(order.place))
             self._cells[PHASE] = Phase.GETITEMS
-            self.samples = read_all(self.keys)
+            keys = self.keys
+            self.samples = read_all(keys.as_given if isinstance(keys, ListedKeys) else keys)
 
         if not (order.one_by_one or order.condemned):
             try:

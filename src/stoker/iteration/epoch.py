@@ -29,7 +29,7 @@ class Epoch:
         seed = seeds.epoch_seed(base_seed, record.epochs, *ranks.current())
         self.orders = Orders(subject, pulls, seed, watchdog)
         self.mark = Bookmark(record.epochs, base_seed, pulls.trail)
-        self.shuffle = mistakes.check_shuffle(subject.sampling, record)
+        self.shuffle: object = None  # see mistakes.check_shuffle
         mistakes.check_split(subject.job, subject.sampling, record)
         self.began = time.monotonic()
         self.counters_for_next: dict[tuple[int, str], int] | None = None

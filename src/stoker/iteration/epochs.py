@@ -12,7 +12,7 @@ from stoker import ranks
 from stoker.errors import name_rank, show
 from stoker.fetching import random_state
 from stoker.fetching.fetcher import blame
-from stoker.iteration import feeds
+from stoker.iteration import feeds, mistakes
 from stoker.iteration.epoch import Epoch, replay
 from stoker.iteration.feeds import Feed
 from stoker.iteration.local import LocalFeed
@@ -65,7 +65,8 @@ class Epochs:
         settings, sampling = self.settings, self.settings.sampling
         may_be_spent = state is not None and bool(state.opening.states)
         pulls = self._watchdog.call(Pulls, sampling, may_be_spent=may_be_spent)
-        self._watchdog.stop()  # a fork is safer with one thread fewer
+        if settings.workers:
+            self._watchdog.stop()  # a fork is safer with one thread fewer
         if state is not None and settings.persistent:
             self._base_seed = state.base_seed
         first, by_sample = self._base_seed is None, settings.job.by_sample
@@ -149,6 +150,9 @@ class Epochs:
         self.start(self._length_told)
 
     def _hand_over(self, batch: Any) -> Any:
+        if not self.yielded:
+            sampling, first_keys = self.settings.sampling, self._epoch.mark.trail.so_far.first_keys
+            self._epoch.shuffle = mistakes.check_shuffle(sampling, first_keys, self._record)
         self.yielded += 1
         self._record.meter.batches += 1
         if self._length_told is not None and self.yielded > self._length_told:
@@ -180,6 +184,11 @@ class Epochs:
         elif bar is not None:
             bar.close()
         self._watchdog.stop()
+
+    def interrupt(self) -> None:
+        """Safe from any thread or signal handler, while another call is under way."""
+        if isinstance(self.feed, ParallelFeed):
+            self.feed.is_interrupted = True
 
     def close(self) -> None:
         self._stop_watching()

@@ -14,6 +14,7 @@ from stoker.iteration.epochs import Epochs
 from stoker.iteration.meter import LoopClock
 from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
+from stoker.iteration.turns import Turns
 
 _PROFILER_RANGE = "enumerate(DataLoader)#StokerIterator.__next__"
 
@@ -23,8 +24,9 @@ class Iterator:
 
     def __init__(self, loader: DataLoader[Any], settings: Settings, record: Record) -> None:
         self._epochs, self._clock = Epochs(settings, record), LoopClock(record.meter)
+        self._turns = Turns(self._epochs)
         # Unlike atexit, this runs before multiprocessing joins its children, and never in a fork.
-        util.Finalize(self, self._epochs.close, exitpriority=20)
+        util.Finalize(self, self._turns.close, exitpriority=20)
         try:
             self._reset(loader)
         except BaseException:
@@ -41,33 +43,35 @@ class Iterator:
         raise NotImplementedError("A DataLoader iterator cannot be pickled.")
 
     def __next__(self) -> Any:
-        epochs, clock, delivered = self._epochs, self._clock, False
-        clock.enter(new_epoch=False)
-        starting = not epochs.yielded
-        try:
-            if torch_private.profiler_is_on():
-                with torch.autograd.profiler.record_function(_PROFILER_RANGE):
+        epochs, clock, turns, delivered = self._epochs, self._clock, self._turns, False
+        with turns.lock.get(), turns:
+            clock.enter(new_epoch=False)
+            starting = not epochs.yielded
+            try:
+                if torch_private.profiler_is_on():
+                    with torch.autograd.profiler.record_function(_PROFILER_RANGE):
+                        batch = epochs.next()
+                else:
                     batch = epochs.next()
-            else:
-                batch = epochs.next()
-            delivered = True
-        finally:
-            del self
-            clock.leave(starting=starting, delivered=delivered)
-        if epochs.bar is not None:
-            epochs.bar.advance()
-        return batch
+                delivered = True
+            finally:
+                del self
+                clock.leave(starting=starting, delivered=delivered)
+            if epochs.bar is not None:
+                epochs.bar.advance()
+            return batch
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        self._clock.enter(new_epoch=True)
-        try:
-            self._epochs.start(torch_private.length_told(loader))
-        finally:
-            self._clock.leave(starting=True, delivered=False)
+        with self._turns.lock.get(), self._turns:
+            self._clock.enter(new_epoch=True)
+            try:
+                self._epochs.start(torch_private.length_told(loader))
+            finally:
+                self._clock.leave(starting=True, delivered=False)
 
     @property
     def _workers(self) -> Sequence[Any]:
         return () if self._epochs.feed is None else self._epochs.feed.processes
 
     def _shutdown_workers(self) -> None:
-        self._epochs.close()
+        self._turns.close()

@@ -110,19 +110,23 @@ def check_stream_length(job: Job, drawn: int, record: Record) -> None:
         )
 
 
-def check_shuffle(sampling: Sampling, record: Record) -> tuple[int, int] | None:
-    """Returns the state to remember if this epoch runs to its end. A peek proves nothing."""
+def check_shuffle(sampling: Sampling, first_keys: int | None, record: Record) -> object:
+    """At an epoch's first batch, by when a wrapper has made its own call of set_epoch.
+
+    Returns what to remember if this epoch runs to its end. A peek proves nothing.
+    """
     splitting = (one for one in reversed(sampling.chain) if isinstance(one, DistributedSampler))
     sampler = next(splitting, None)
-    if sampler is None or not getattr(sampler, "shuffle", False):
-        return None
     if isinstance(sampler, RankSampler):  # it moves on by itself
         return None
-    state = sampler.seed, sampler.epoch
+    shuffle, seed, epoch = (getattr(sampler, name, None) for name in ("shuffle", "seed", "epoch"))
+    if not shuffle or epoch is None:
+        return None
+    state = seed, epoch, first_keys
     if state == record.last_shuffle:
         record.warn_once(
             "set_epoch",
-            f"The DistributedSampler is still at epoch {sampler.epoch}, so it repeats the last "
+            f"The DistributedSampler is still at epoch {epoch}, so it repeats the last "
             "epoch's order. Call sampler.set_epoch(epoch) before each epoch.",
         )
     return state

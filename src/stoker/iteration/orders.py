@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stoker.fetching.job import Order
+from stoker.iteration.keys import hold
 from stoker.iteration.watchdog import SamplerWatchdog
 from stoker.resume.pulls import Pulls
 from stoker.resume.subject import Subject
@@ -99,12 +100,7 @@ class Orders:
         except StopIteration:
             return None
         self._so_far.pulled = self._pulls.count
-        if not self._job.batched:
-            keys = [pulled]
-        elif hasattr(pulled, "__getitem__") and hasattr(pulled, "__len__"):
-            keys = copy.copy(pulled) if type(pulled) is list else pulled  # samplers reuse lists
-        else:
-            keys = list(pulled)
+        keys = hold(pulled, batched=self._job.batched)
         if self._needs_spares and self._all_keys is None:
             self._recent.extend(keys)
         return keys

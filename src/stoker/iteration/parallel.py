@@ -87,6 +87,7 @@ class ParallelFeed:
         self._orders: Orders | None = None  # until the first epoch
         self._sampler_ended = False
         self._closed = ""  # why
+        self.is_interrupted = False  # close() is waiting for its turn
         self._disturbed = False  # a wait was cut short, so a worker may be stuck
         record.started(len(seats), ladder.method, ladder.reason)
         for repair in ladder.repairs:
@@ -170,7 +171,7 @@ class ParallelFeed:
         if self._closed:
             if self._sampler_ended and not window:
                 raise StopIteration
-            raise RuntimeError(f"This DataLoader iterator cannot go on: {self._closed}.")
+            raise self._refusal()
         self._supervisor.start_waiting()
         if window.has_next:
             self._pump(wait=False)
@@ -193,6 +194,9 @@ class ParallelFeed:
             return self._deliver(batch)
         finally:
             self._release(batch)
+
+    def _refusal(self) -> RuntimeError:
+        return RuntimeError(f"This DataLoader iterator cannot go on: {self._closed}.")
 
     def _refill(self, *, loop_is_waiting: bool) -> None:
         """Pull as often as torch would have by now: adaptive samplers can tell."""
@@ -229,6 +233,9 @@ class ParallelFeed:
 
     def _pump(self, *, wait: bool) -> None:
         supervisor = self._supervisor
+        if self.is_interrupted:
+            self.close()
+            raise self._refusal()
         try:
             ready = self._pool.wait(supervisor.time_to_next_check() if wait else 0)
         except BaseException:

@@ -35,7 +35,7 @@ class Record:
         self.start_method = "none"
         self.start_reason = "It has not been iterated."
         self.errors: dict[str, Any] = {}  # keys need not be hashable, so they go by their repr
-        self.last_shuffle: tuple[int, int] | None = None
+        self.last_shuffle: object = None
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle_slabs: list[SlabPool] = []
         self._last_sizes: list[int] = []

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from stoker.fetching import protocol
-from stoker.fetching.job import Order
+from stoker.fetching.job import ListedKeys, Order
 from stoker.rank_sampler import RankSampler
 from stoker.resume import deals, plain
 from stoker.resume.sampling import Sampling
@@ -48,12 +48,16 @@ class Trail:
         """
         anchors = [(given, *taken) for given, taken in self.anchors if given < self._oldest]
         pending = {
-            number: (order.place, plain.storable(order.keys) if with_keys else None)
+            number: (order.place, _storable(order.keys) if with_keys else None)
             for number, order in self.pending.items()
         }
         return replace(
             self.so_far, pending=pending, anchor=anchors[-1] if anchors and with_anchor else None
         )
+
+
+def _storable(keys: Any) -> Any:
+    return plain.storable(list(keys) if isinstance(keys, ListedKeys) else keys)
 
 
 def digest(pulled: Any) -> int | None:
@@ -63,13 +67,21 @@ def digest(pulled: Any) -> int | None:
 
 
 class _Lazily:
-    """Stands for the sampler inside a BatchSampler, which would keep its iterator to itself."""
-
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
         self._make = make
 
     def __iter__(self) -> Iterator[Any]:
         return self._make()
+
+
+class _Batching:
+    """Stands for a BatchSampler, which would keep its sampler's iterator to itself."""
+
+    def __init__(self, original: BatchSampler, open_core: Callable[[], Iterator[Any]]) -> None:
+        self._original, self.sampler = original, _Lazily(open_core)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)  # a script may change batch_size in mid-epoch
 
 
 class Pulls:
@@ -106,8 +118,8 @@ class Pulls:
 
         if not sampling.batches_core:
             return open_core()
-        batching = sampling.sampler.batch_size, sampling.sampler.drop_last
-        return iter(BatchSampler(_Lazily(open_core), *batching))
+        batching: Any = _Batching(sampling.sampler, open_core)
+        return BatchSampler.__iter__(batching)
 
     def _reopen(self, trail: Trail) -> Iterator[Any]:
         sampling, saved = self._sampling, trail.so_far

@@ -164,14 +164,15 @@ class Sampling:
         return self._baseline[depth, name] is None
 
     def _orders(self) -> dict[tuple[int, str], Any]:
-        return {
-            (depth, name): copy.deepcopy(value)
-            for depth, member in enumerate(() if self.is_known else self.chain)
-            for name, value in _attributes(member).items()
-            if type(value) in (list, np.ndarray)
-            and self._moves(depth, name, _head(value))
-            and plain.storable(value) is not None
-        }
+        """Lists that a sampler shuffles in place."""
+        found = {}
+        for depth, member in enumerate(() if self.is_known else self.chain):
+            for name, value in _attributes(member).items():
+                if type(value) in (list, np.ndarray) and self._moves(depth, name, _head(value)):
+                    with contextlib.suppress(Exception):  # it may hold anything
+                        if plain.storable(value[:_HEAD]) is not None:
+                            found[depth, name] = plain.Frozen(value)
+        return found
 
     def set_orders(self, orders: dict[tuple[int, str], Any]) -> None:
         """Not where the list holds other indices here, as another rank's would."""

@@ -28,7 +28,8 @@ class ProcessLock:
         self._locks: dict[int, threading.RLock] = {}
 
     def get(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        pid = os.getpid()
+        return self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
 
 
 class ForkAware:

@@ -9,13 +9,16 @@ as all workers do on other systems.
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 import psutil
 
@@ -26,8 +29,11 @@ if sys.platform == "linux":
     import fcntl
     import signal
 
-_STARTS_A_CHILD = frozenset(
-    {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+# Besides a fork. An audit hook would see more, but runs at each id(), and halves deepcopy's speed.
+_START_A_CHILD = (
+    *((os, name) for name in ("system", "posix_spawn", "posix_spawnp")),
+    (subprocess.Popen, "__init__"),
+    (BaseProcess, "start"),
 )
 
 
@@ -92,21 +98,22 @@ def hold(reader: Pipe, on_thread: Callable[[int], None]) -> None:
             start_thread()
             fcntl.fcntl(reader.connection.fileno(), fcntl.F_SETOWN, 0)
 
-    def on_audit_event(event: str, _: object) -> None:
-        if event in _STARTS_A_CHILD:
-            before_child()
-
-    def start_process(self: BaseProcess) -> None:
-        before_child()
-        start(self)
-
-    if _choose_sigkill(reader):
-        sys.addaudithook(on_audit_event)
-        # multiprocessing's spawn, and loky's, raise none of those events.
-        start = BaseProcess.start
-        BaseProcess.start = start_process  # type: ignore[method-assign]
-    else:
+    if not _choose_sigkill(reader):
         start_thread()
+        return
+    os.register_at_fork(before=before_child)
+    for owner, name in _START_A_CHILD:
+        if hasattr(owner, name):
+            setattr(owner, name, _preceded(getattr(owner, name), before_child))
+
+
+def _preceded(function: Callable[..., Any], first: Callable[[], None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return function(*args, **kwargs)
+
+    return both
 
 
 def descendants(pid: int) -> list[psutil.Process]:
