@@ -209,3 +209,13 @@ def test_threads_may_share_an_iterator():
     with ThreadPoolExecutor(4) as pool:
         batches = list(pool.map(lambda _: next(iterator).tolist(), range(100)))
     assert sorted(batches) == np.arange(400).reshape(-1, 4).tolist()
+
+
+class Sliced(Computed):
+    def __getitems__(self, part):
+        return list(range(16))[part]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_may_be_whatever_getitems_takes(workers):
+    assert_like_torch(Sliced(), batch_sampler=[slice(0, 3), slice(3, 9)], num_workers=workers)

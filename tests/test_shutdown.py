@@ -272,3 +272,49 @@ def close_during_a_wait(source, flag):
 @pytest.mark.parametrize("source", ["thread", "signal handler"])
 def test_close_while_the_loop_waits(source, flag):
     assert isolated(close_during_a_wait, source, flag) == (False, 0)
+
+
+def outlast_the_usual_grace():
+    time.sleep(1)
+
+
+@linux_only
+def test_a_worker_may_finish_the_file_that_it_is_writing(tmp_path, flag):
+    def load(index):
+        if index == 1:
+            with (tmp_path / "cache").open("w") as file:
+                flag.set()
+                outlast_the_usual_grace()
+                file.write("whole")
+        return index
+
+    iterator = iter(DataLoader(Computed(load, 2), num_workers=1))
+    flag.wait()
+    del iterator
+    assert (tmp_path / "cache").read_text() == "whole"
+
+
+def test_a_workers_threads_may_finish_after_a_whole_epoch(flag):
+    def load(index):
+        threading.Thread(target=lambda: (outlast_the_usual_grace(), flag.set())).start()
+        return index
+
+    assert values(DataLoader(Computed(load, 1), num_workers=1)) == [0]
+    assert flag.is_set()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize("schedule", ["batch", "sample"])
+def test_an_interruption_just_after_a_send_spoils_no_later_epoch(schedule, error):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ in ("send", "sendmsg"):
+            sys.setprofile(None)
+            raise error
+
+    options = {"num_workers": 2, "persistent_workers": True, "schedule": schedule}
+    with DataLoader(Computed(size=32), 4, **options) as loader:
+        assert values(loader) == list(range(32))
+        with pytest.raises(error):
+            sys.setprofile(interrupt)
+            iter(loader)
+        assert values(loader) == values(loader) == list(range(32))

@@ -376,3 +376,10 @@ def test_an_iterable_dataset_refuses_a_count_but_takes_auto():
     with pytest.raises(ValueError, match="map-style"):
         DataLoader(Stream(), threads=2)
     assert values(DataLoader(Stream(), 4, threads="auto")) == list(range(16))
+
+
+def test_the_samples_of_a_stack_of_datasets_overlap():
+    together = threading.Barrier(4, timeout=20)
+    meeting = Computed(lambda index: (together.wait(), index)[1], 4)
+    (batch,) = DataLoader(torch.utils.data.StackDataset(a=meeting, b=range(4)), 4, threads=4)
+    assert batch["a"].tolist() == batch["b"].tolist() == [0, 1, 2, 3]

@@ -6,6 +6,7 @@ Any other StokerWarning is an error, so the look-alikes here also show that the 
 import itertools
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -304,3 +305,9 @@ def test_each_worker_on_a_core_of_its_own():
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[worker]])
 
     assert values(DataLoader(Computed(), num_workers=2, worker_init_fn=confine)) == [*range(16)]
+
+
+def test_seeding_in_the_training_process_beside_another_thread():
+    loader = DataLoader(Computed(), 4, schedule="sample")
+    with warns_once("another thread", "num_workers"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(values, loader).result() == list(range(16))

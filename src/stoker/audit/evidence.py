@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from stoker.fetching import random_state
 from stoker.scheduling.repeats import Digest
 
 _MOST_DIGESTS = 256
+_MOST_GENERATORS = 32  # each costs milliseconds, and one is enough for a warning
 
 
 @dataclass
@@ -42,10 +44,12 @@ class Witness:
         # Seeded for each sample, generators have nothing to show, and nothing to hand on.
         self._own = OwnGenerators(() if job.by_sample else nodes)
         self.generators = self._own.now()
+        suspects = (
+            pair for pair in self.generators.items() if not _is_meant_to_agree(scene, pair[1])
+        )
         self._undrawn = {
             name: random_state.clone(generator)
-            for name, generator in self.generators.items()
-            if not _is_meant_to_agree(scene, generator)
+            for name, generator in itertools.islice(suspects, _MOST_GENERATORS)
         }
         verbs = {v for r in scene.readers for t in r.trace.touches.values() for v in t.verbs}
         in_turn = any(r.ignores_key for r in scene.readers) or verbs & (cursors.STEPPING - {"read"})

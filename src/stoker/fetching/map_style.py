@@ -9,6 +9,8 @@ import operator
 import types
 from typing import Any
 
+from torch.utils.data import StackDataset
+
 from stoker import native_pools
 from stoker.errors import name_samples
 from stoker.fetching import tensor_dataset
@@ -26,10 +28,19 @@ from stoker.transport import packing
 
 def reads_whole_batches(job: Job) -> bool:
     """Whether there is a real __getitems__. Subset's only loops, unless what it wraps has one."""
-    dataset = job.dataset
+    return job.batched and _has_getitems(job.dataset, through_stacks=job.threads != 1)
+
+
+def _has_getitems(dataset: Any, *, through_stacks: bool) -> bool:
+    """StackDataset's only loops too, but in an order that its parts' random draws depend on."""
     while tensor_dataset.is_plain_subset(dataset):
         dataset = dataset.dataset
-    return job.batched and bool(getattr(dataset, "__getitems__", None))
+    if through_stacks and type(dataset) is StackDataset:
+        parts = (
+            dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        )
+        return any(_has_getitems(part, through_stacks=True) for part in parts)
+    return bool(getattr(dataset, "__getitems__", None))
 
 
 class MapFetcher(Fetcher):

@@ -13,6 +13,7 @@ from stoker.fetching import hugging_face, random_state
 from stoker.fetching.copies import Copies
 
 _FREE = 0.0005  # seconds that a snapshot may take and still follow every batch
+_NO_ACCIDENT = 0.02  # beyond this, one slow snapshot is evidence enough
 _MOST_OF_THE_TIME = 0.05
 
 
@@ -110,6 +111,7 @@ class Snapshots:
             self.problem = f"{type(error).__name__}: {error}"
             return None
         self._costs.append(time.thread_time() - began)
-        if (cost := min(self._costs)) > _FREE:
+        cost = self._costs[-1] if self._costs[-1] > _NO_ACCIDENT else min(self._costs)
+        if cost > _FREE:
             self._due = time.monotonic() + cost / _MOST_OF_THE_TIME
         return detached

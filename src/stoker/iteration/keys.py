@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,19 @@ def hold(pulled: Any, *, batched: bool) -> Sequence[Any]:
     if isinstance(pulled, _POSITIONAL):
         keys: Sequence[Any] = _snapshot(pulled)
         return keys
-    if not (hasattr(pulled, "__getitem__") and hasattr(pulled, "__len__")):
+    if isinstance(pulled, Iterator):
         return list(pulled)
-    listed = ListedKeys(pulled)
+    listed = ListedKeys(_each_of(pulled))
     listed.as_given = _snapshot(pulled)
     return listed
+
+
+def _each_of(batch: Any) -> Iterable[Any]:
+    """What only __getitems__ can take apart, such as a slice, counts as one key."""
+    try:
+        return iter(batch)  # type: ignore[no-any-return]
+    except TypeError:
+        return [batch]
 
 
 def _snapshot(value: Any) -> Any:

@@ -119,6 +119,7 @@ class LocalFeed:
         self._cells[TASK] += 1
         self._watchdog.watch(order)
         if self._draw_keeper is not None:
+            mistakes.check_seeding_thread(self._record)
             self._draw_keeper.save()
         cpu_began = None if fetcher.stopwatch.times is None else time.process_time()
         began = time.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 
 from torch.utils.data import DistributedSampler
 
@@ -140,6 +141,16 @@ def check_split(job: Job, sampling: Sampling, record: Record) -> None:
             "The reader's sampler was built before torch.distributed was initialised, so every "
             "rank gets all the records. Build it afterwards, or give it num_replicas and rank. If "
             "each rank should get them all, pass num_replicas=1.",
+        )
+
+
+def check_seeding_thread(record: Record) -> None:
+    if threading.get_ident() != record.home_thread:
+        record.warn_once(
+            "seeding",
+            'schedule="sample" without workers seeds the global generators for each sample, and '
+            "this loader is read on another thread than the one that built it. Random draws that "
+            "other threads make meanwhile, as for dropout, may repeat. Pass num_workers=1 or more.",
         )
 
 

@@ -141,6 +141,9 @@ class ParallelFeed:
         return None
 
     def start_epoch(self, orders: Orders, mark: Bookmark) -> None:
+        self._guarded(self._start_epoch, orders, mark)
+
+    def _start_epoch(self, orders: Orders, mark: Bookmark) -> None:
         earlier, self._orders = self._orders, orders
         if earlier is not None:
             self._supervisor.start_waiting()
@@ -157,9 +160,12 @@ class ParallelFeed:
         self._refill(loop_is_waiting=False)
 
     def next(self) -> Any:
+        return self._guarded(self._next)
+
+    def _guarded(self, step: Callable[..., Any], *args: Any) -> Any:
         self._interrupted_in_wait = False
         try:
-            return self._next()
+            return step(*args)
         except (KeyboardInterrupt, SystemExit) as error:
             # Anywhere but in the wait, it may have torn a message in two.
             if not self._interrupted_in_wait:
@@ -227,9 +233,15 @@ class ParallelFeed:
             return None
 
     def _dispatch(self, *, loop_is_waiting: bool) -> None:
-        self._submit(loop_is_waiting=loop_is_waiting)
-        self._pool.answer_needs(self._budget.extend)
-        self._pool.flush()
+        if self._closed:
+            return
+        try:
+            self._submit(loop_is_waiting=loop_is_waiting)
+            self._pool.answer_needs(self._budget.extend)
+            self._pool.flush()
+        except BaseException as error:  # a signal handler's, perhaps, with a message half sent
+            self.close(f"it was ended by {type(error).__name__}: {error}")
+            raise
 
     def _pump(self, *, wait: bool) -> None:
         supervisor = self._supervisor
@@ -351,7 +363,7 @@ class ParallelFeed:
         complete = self._sampler_ended and not self._window
         if self._stager is not None:
             self._stager.close()
-        self._pool.close()
+        self._pool.close(after_epoch=complete)
         self._ladder.close(keep=complete and not self._settings.persistent)
         for number in list(self._batches):
             self._drop(number)

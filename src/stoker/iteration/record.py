@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ class Record:
         self.tuner: Tuner | None = None
         self.meter = Meter()
         self.keeper = Keeper()
+        self.home_thread = threading.get_ident()
         self.epochs = 0
         self.restarts = 0
         self.workers = 0

@@ -21,7 +21,6 @@ import numpy as np
 import torch
 
 from stoker.fetching import random_state
-from stoker.transport import packing
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -34,16 +33,6 @@ def _text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-class Frozen:
-    """A value as it is now. Far quicker to make than a deep copy, and encoded as the value."""
-
-    def __init__(self, value: Any) -> None:
-        self._data = packing.pack(value)  # pickle would copy a whole storage for each view of it
-
-    def thaw(self) -> Any:
-        return packing.unpack(self._data)
-
-
 class Encoder:
     def __init__(self) -> None:
         self.objects: list[Any] = []
@@ -54,8 +43,6 @@ class Encoder:
             return value
         if kind is list:
             return self._items(value)
-        if kind is Frozen:
-            return self.encode(value.thaw())
         tag, contents = self._container(value) or self._numeric(value) or self._other(value)
         return {tag: contents}
 

@@ -15,6 +15,7 @@ from stoker.fetching import protocol
 from stoker.fetching.job import ListedKeys, Order
 from stoker.rank_sampler import RankSampler
 from stoker.resume import deals, plain
+from stoker.resume.copying import copy_of
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Deal, Opening, Pass
 
@@ -94,7 +95,7 @@ class Pulls:
         self._sampling = sampling
         self.trail = resumed or Trail(sampling.opening())
         self._may_be_spent = may_be_spent
-        self._snapshots = protocol.Snapshots(copy.deepcopy)
+        self._snapshots = protocol.Snapshots(copy_of)
         self._opened: list[Iterator[Any]] = []  # the innermost iterator, once there is one
         self._is_new, self._is_stateful, self._resumed = True, False, resumed is not None
         self.count = 0

@@ -19,6 +19,7 @@ from stoker import ranks
 from stoker.fetching import protocol, random_state
 from stoker.rank_sampler import RankSampler
 from stoker.resume import plain
+from stoker.resume.copying import copy_of
 from stoker.resume.state import Draws, Opening
 
 _WRAPPED = ("batch_sampler", "_batch_sampler", "sampler", "_sampler")
@@ -171,7 +172,7 @@ class Sampling:
                 if type(value) in (list, np.ndarray) and self._moves(depth, name, _head(value)):
                     with contextlib.suppress(Exception):  # it may hold anything
                         if plain.storable(value[:_HEAD]) is not None:
-                            found[depth, name] = plain.Frozen(value)
+                            found[depth, name] = copy_of(value)
         return found
 
     def set_orders(self, orders: dict[tuple[int, str], Any]) -> None:
@@ -196,7 +197,7 @@ class Sampling:
         for depth, member in enumerate(() if self.is_known else self.chain):
             if not isinstance(member, RankSampler) and protocol.is_stateful(member):
                 with contextlib.suppress(Exception):  # many have no state before their first pass
-                    states[depth] = copy.deepcopy(protocol.snapshot(member).own)
+                    states[depth] = copy_of(protocol.snapshot(member).own)
         return Opening(self.epochs(), states, self.draws(), self._orders())
 
     def load_states(self, states: dict[int, list[Any]]) -> None:

@@ -160,6 +160,19 @@ def open_regular_files() -> list[int]:
     return found
 
 
+def files_being_written(pid: int) -> set[str]:
+    """Ordinary files that are open for writing alone, and not to append to, as logs are."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir() if on_linux_route() else ():
+            with contextlib.suppress(OSError):
+                info = Path(f"/proc/{pid}/fdinfo/{link.name}").read_bytes()
+                flags = int(info.partition(b"flags:")[2].partition(b"\n")[0] or b"0", 8)
+                if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY and link.is_file():
+                    found.add(os.readlink(link))
+    return found
+
+
 def path_of(descriptor: int) -> str:
     """A name that opens the descriptor's file anew, even after it was deleted."""
     return f"/proc/self/fd/{descriptor}"

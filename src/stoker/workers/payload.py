@@ -15,6 +15,7 @@ from multiprocessing import context, reduction
 from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 
 from stoker.audit import provisions
@@ -201,6 +202,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # torch would move it to shared memory, where workers overwrite each other's scratch space.
         if type(value) is torch.UntypedStorage and not self._as_torch and _is_private(value):
             return packing.reduce_storage(value)
+        if self._as_torch and type(value) is np.ndarray and not _is_usual(value):
+            return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # which may make it so
         # torch's own reduction forgets these two flags, and with them a sign.
         if type(value) is torch.Tensor and (value.is_conj() or value.is_neg()):
             return torch.detach, (value.resolve_conj().resolve_neg(),)
@@ -221,6 +224,10 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _leave_out(buffer: pickle.PickleBuffer) -> bool:
     return False
+
+
+def _is_usual(array: np.ndarray[Any, Any]) -> bool:
+    return bool(array.dtype.isnative and array.flags.writeable)
 
 
 def _is_private(storage: torch.UntypedStorage) -> bool:

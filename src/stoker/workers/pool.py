@@ -188,6 +188,11 @@ class Pool:
             elif isinstance(message, Need):
                 seat.need = message
             else:
+                if not seat.tasks or seat.tasks[0].number != message.task:
+                    raise RuntimeError(
+                        f"DataLoader worker {seat.identity.id} answered out of turn, as it may "
+                        "after an exception from a signal handler. Call iter() again."
+                    )
                 slab = None
                 if message.slab is not None:
                     slab = seat.granted.pop(message.slab.slab)
@@ -235,8 +240,8 @@ class Pool:
                 self.vacate(seat)
                 self.seats.remove(seat)
 
-    def close(self) -> None:
-        stop_all([seat.worker for seat in self.seats])
+    def close(self, *, after_epoch: bool) -> None:
+        stop_all([seat.worker for seat in self.seats], after_epoch=after_epoch)
         for seat in self.seats:
             self.vacate(seat)
             seat.tasks.clear()  # a stream that has ended leaves some unanswered

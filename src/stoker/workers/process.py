@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.fetching import progress
 from stoker.fetching.progress import HELPER_THREAD, SPARES_SIGTERM, STOP, Activity, Phase
-from stoker.system import WINDOWS, forks, lifeline, on_linux_route
+from stoker.system import WINDOWS, forks, lifeline, on_linux_route, procfs
 from stoker.system.lifeline import Pipe
 from stoker.transport.channel import Channel, wait_for
 from stoker.workers import probes, serve, signals
@@ -132,6 +132,12 @@ class WorkerProcess(forks.ForkAware):
         elif wait_for([self._pidfd], [], max(0.0, deadline - time.monotonic())):
             self.process.join()
         return not self.process.is_alive()
+
+    def would_lose_work(self, *, after_epoch: bool) -> bool:
+        """A file that is half written or, with no sample left, threads that are still at work."""
+        if after_epoch and not procfs.blocked_threads(self.pid, self.cells[HELPER_THREAD]):
+            return True
+        return bool(procfs.files_being_written(self.pid) - procfs.files_being_written(os.getpid()))
 
     def children(self) -> list[Any]:
         # The lifeline's thread exists whenever a worker has started a child.

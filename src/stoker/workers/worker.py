@@ -14,6 +14,7 @@ from stoker.workers.probes import Coroner
 
 # Seconds for a worker to finish its sample, and then to unwind, before it is killed.
 _TO_FINISH, _TO_UNWIND = 0.4, 0.2
+_TO_SAVE, _BETWEEN_LOOKS = 5.0, 0.1  # the first is what torch gives every worker
 
 
 class Death(NamedTuple):
@@ -64,6 +65,7 @@ class Worker(Protocol):
     def deadlock_proof(self) -> Proof: ...
     def stack_dump(self) -> str: ...
     def examine(self, coroner: Coroner) -> Death: ...
+    def would_lose_work(self, *, after_epoch: bool) -> bool: ...
     def children(self) -> list[Any]: ...
     def signal(self, number: int) -> None: ...
     def spare_sigterm(self, spares: bool) -> None: ...
@@ -73,22 +75,28 @@ class Worker(Protocol):
         """Kill it if it still runs, and let go of everything."""
 
 
-def stop_all(workers: Sequence[Worker]) -> None:
+def stop_all(workers: Sequence[Worker], *, after_epoch: bool = False) -> None:
     """Ask, then interrupt, then kill. A sample is let finish first: it may be writing a cache."""
     children = []
     try:
         for worker in workers:
             children += worker.children()
             worker.ask_to_stop()
-        deadline = time.monotonic() + _TO_FINISH
-        late = [worker for worker in workers if not worker.wait_for_exit(deadline)]
+        late, last = _outlasting(workers, _TO_FINISH), time.monotonic() + _TO_SAVE - _TO_FINISH
+        while time.monotonic() < last and any(
+            worker.would_lose_work(after_epoch=after_epoch) for worker in late
+        ):
+            late = _outlasting(late, _BETWEEN_LOOKS)
         for worker in late:
             children += worker.children()
             worker.signal(signal.SIGTERM)
-        deadline = time.monotonic() + _TO_UNWIND
-        for worker in late:
-            worker.wait_for_exit(deadline)
+        _outlasting(late, _TO_UNWIND)
     finally:
         for worker in workers:
             worker.dispose()
         lifeline.kill(children)
+
+
+def _outlasting(workers: Sequence[Worker], seconds: float) -> list[Worker]:
+    deadline = time.monotonic() + seconds
+    return [worker for worker in workers if not worker.wait_for_exit(deadline)]

@@ -80,6 +80,9 @@ class RemoteWorker:
     def exit_descriptors(self) -> list[int]:
         return []
 
+    def would_lose_work(self, *, after_epoch: bool) -> bool:
+        return False  # its host stops it, and sees to that
+
     def children(self) -> list[Any]:
         return []
 
