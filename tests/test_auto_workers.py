@@ -159,6 +159,7 @@ def run_until(loader, condition):
     raise AssertionError("the epoch ended")
 
 
+@pytest.mark.quick_start
 @pytest.mark.usefixtures("two_cores")
 def test_it_grows_for_samples_that_wait_and_remembers_that():
     loader = DataLoader(Computed(waiting, ENDLESS), 8, num_workers="auto")
@@ -168,6 +169,7 @@ def test_it_grows_for_samples_that_wait_and_remembers_that():
     assert len(iter(loader)._workers) == grown
 
 
+@pytest.mark.quick_start
 @pytest.mark.usefixtures("two_cores")
 def test_added_workers_get_work_even_if_batches_cannot_be_split(monkeypatch):
     monkeypatch.setattr(Tuner, "round_is_over", True)
@@ -190,6 +192,7 @@ def test_workers_are_given_back_when_the_loop_is_not_waiting():
     assert values(batches) == list(range(4 * len(batches)))
 
 
+@pytest.mark.quick_start
 @pytest.mark.usefixtures("two_cores")
 def test_it_does_not_grow_without_free_memory(monkeypatch):
     counts, decide = [], Tuner.decide

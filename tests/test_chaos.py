@@ -93,6 +93,7 @@ def plan_round(chance, count):
     return options, faults
 
 
+@pytest.mark.quick_start
 @pytest.mark.timeout(120 + FAULTS)
 def test_random_faults_change_nothing(monkeypatch, capsys):
     tally = collections.Counter()

@@ -108,6 +108,7 @@ quick = settings(
 )
 
 
+@pytest.mark.quick_start
 @pytest.mark.parametrize("kind", [*MAP_STYLE, *STREAMS])
 @quick
 @runs

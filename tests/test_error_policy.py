@@ -90,6 +90,7 @@ def test_a_replacement_stays_inside_the_subset(workers):
     assert set(values(epoch(loader))) == set(all_but(1, 2, size=8))
 
 
+@pytest.mark.quick_start
 @either_policy
 @pytest.mark.parametrize(
     ("fault", "timeout"),

@@ -281,6 +281,7 @@ def test_a_sample_that_always_kills_is_named():
     assert_mentions(caught.value, BAD + 3, "SIGKILL", "on_error")
 
 
+@pytest.mark.quick_start
 @pytest.mark.usefixtures("in_threes")
 def test_a_stall_in_a_later_part_names_its_sample(flag):
     with stoker_warnings(then=lambda _: flag.set()) as texts:

@@ -92,7 +92,7 @@ def test_idle_workers_exit_with_code_zero(way):
     loader = DataLoader(Computed(), 2, num_workers=2, persistent_workers=way == "drop the loader")
     iterator = iter(loader)
     workers = list(iterator._workers)
-    next(iterator)
+    next(iterator), next(iterator)  # so both have started
     assert all(worker.is_alive() for worker in workers)
     if way == "exhaust":
         list(iterator)

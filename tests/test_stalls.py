@@ -31,6 +31,7 @@ def first_report(loader, flag):
     return batches, texts[0]
 
 
+@pytest.mark.quick_start
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_report_says_where_and_the_sample_then_finishes(workers, flag):
@@ -43,6 +44,7 @@ def test_a_report_says_where_and_the_sample_then_finishes(workers, flag):
         assert_mentions(report, r"worker 1\b")
 
 
+@pytest.mark.quick_start
 @pytest.mark.parametrize("hook", ["worker_init_fn", "collate_fn"])
 def test_a_stall_in_a_hook(hook, flag):
     options = {hook: lambda _: wait_for_storage(flag)}
@@ -52,6 +54,7 @@ def test_a_stall_in_a_hook(hook, flag):
     assert_mentions(report, hook.removesuffix("_fn"), last_line_of(wait_for_storage))
 
 
+@pytest.mark.quick_start
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stall_in_a_stream(workers, flag):
     stream = Stream(faulty(lambda: wait_for_storage(flag), at=[5]).function)
@@ -71,6 +74,7 @@ class SlowSampler:
         return iter(list(keys)) if self.eager else keys
 
 
+@pytest.mark.quick_start
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stall_in_the_sampler(workers, eager, flag):
@@ -139,6 +143,7 @@ def test_a_slow_training_step_is_no_stall(workers):
     assert values([first, *iterator]) == list(range(16))
 
 
+@pytest.mark.quick_start
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_long_batch_that_makes_progress_is_no_stall(workers):
     dataset = faulty(lambda: time.sleep(0.03), at=range(40), size=40)
@@ -191,6 +196,7 @@ def spin_in_native_code():
     sum(range(10**15))
 
 
+@pytest.mark.quick_start
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("stuck", [read_from_nobody, spin_in_native_code])
 def test_timeout_raises_with_the_sample_and_line(stuck):
@@ -203,6 +209,7 @@ def test_timeout_raises_with_the_sample_and_line(stuck):
     assert all_exit(pids)
 
 
+@pytest.mark.quick_start
 def test_timeout_covers_worker_init():
     loader = DataLoader(
         Computed(), num_workers=1, timeout=SOON, worker_init_fn=lambda _: block_forever()
@@ -212,6 +219,7 @@ def test_timeout_covers_worker_init():
     assert_mentions(caught.value, "worker_init_fn", last_line_of(block_forever))
 
 
+@pytest.mark.quick_start
 def test_timeout_bounds_each_wait_and_not_the_age_of_a_batch():
     dataset = faulty(lambda: time.sleep(0.2), at=range(8), size=8)
     assert values(DataLoader(dataset, num_workers=1, prefetch_factor=8, timeout=1)) == [*range(8)]

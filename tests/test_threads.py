@@ -350,12 +350,14 @@ def test_a_stall_names_the_sample_and_its_line(workers, waiter, flag):
     assert_mentions(texts[0], BAD, last_line_of(waiter))
 
 
+@pytest.mark.quick_start
 def test_a_timeout_names_the_sample():
     with pytest.raises(RuntimeError) as caught:
         list(DataLoader(faulty(block_forever), 8, num_workers=1, threads=4, timeout=0.5))
     assert_mentions(caught.value, "timed out", BAD)
 
 
+@pytest.mark.quick_start
 @pytest.mark.parametrize("is_async", [False, True])
 def test_each_sample_in_flight_that_times_out_is_skipped(is_async, flag):
     stuck = [BAD, BAD + 2]

@@ -32,6 +32,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "linux_only: is about fork or /proc, and gets both")
+    config.addinivalue_line("markers", "quick_start: has no time for each worker to import torch")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -71,6 +72,8 @@ def start_method(request, monkeypatch):
         if portable or sys.platform != "linux":
             pytest.skip("needs fork and /proc")
         method = "fork"
+    if method == "spawn" and request.node.get_closest_marker("quick_start"):
+        pytest.skip("its deadlines are shorter than importing torch")
     if portable:
         monkeypatch.setenv("STOKER_PORTABLE", "1")
     if method != "fork" and sys.platform == "linux":

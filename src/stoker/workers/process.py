@@ -134,8 +134,11 @@ class WorkerProcess(forks.ForkAware):
         return not self.process.is_alive()
 
     def would_lose_work(self, *, after_epoch: bool) -> bool:
-        """A file that is half written or, with no sample left, threads that are still at work."""
-        if after_epoch and not procfs.blocked_threads(self.pid, self.cells[HELPER_THREAD]):
+        """A half-written file, threads with work left over, or an interpreter's own clean-up."""
+        tidying = self.method == "spawn" and self.cells[STOP] == signals.FINISHED
+        if (after_epoch or tidying) and not procfs.blocked_threads(
+            self.pid, self.cells[HELPER_THREAD]
+        ):
             return True
         return bool(procfs.files_being_written(self.pid) - procfs.files_being_written(os.getpid()))
 
