@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,24 +48,34 @@ def read_batch(
         positions, dataset = _look_up(dataset.indices, positions), dataset.dataset
     if positions is None or not all(map(_stacks_as_it_selects, dataset.tensors)):
         return None
-    lengths = {len(tensor) for tensor in dataset.tensors}
-    length, lowest = max(lengths, default=0), positions.min()
-    if len(lengths) != 1 or lowest < -length or positions.max() >= length:
+    try:
+        return _select(dataset.tensors, positions, allocate)
+    except (IndexError, RuntimeError):  # a position is negative, or out of range
+        lengths = {len(tensor) for tensor in dataset.tensors}
+    length = max(lengths)
+    if len(lengths) != 1 or positions.min() < -length or positions.max() >= length:
         return None
-    if lowest < 0:
-        positions = positions % length
+    return _select(dataset.tensors, positions % length, allocate)
+
+
+def _select(
+    tensors: Sequence[torch.Tensor], positions: np.ndarray[Any, Any], allocate: rows.Allocate | None
+) -> list[torch.Tensor] | None:
     index = torch.from_numpy(positions)
     batch = []
-    for tensor in dataset.tensors:
-        shape = (len(index), *tensor.shape[1:])
-        out = None if allocate is None else rows.empty(allocate, shape, tensor.dtype)
-        batch.append(torch.index_select(tensor, 0, index, out=out))
-    return batch
+    for tensor in tensors:
+        if allocate is None:
+            batch.append(tensor.index_select(0, index))
+        else:
+            out = rows.empty(allocate, (len(index), *tensor.shape[1:]), tensor.dtype)
+            batch.append(torch.index_select(tensor, 0, index, out=out))
+    return batch or None
 
 
 def _stacks_as_it_selects(tensor: Any) -> bool:
     # Stacked rows of a permuted tensor can come out channels-last.
     plain = is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    plain = plain and tensor.numel() > 0 and tensor.dim() > 0  # or no position would be refused
     return plain and (tensor.dim() <= 3 or tensor.is_contiguous()) and tensor.dtype not in _UNSIGNED
 
 
@@ -79,7 +90,7 @@ def _as_positions(keys: Any) -> np.ndarray[Any, Any] | None:
     if not len(keys) or not set(map(type, keys)) <= {int, np.int64, np.int32}:
         return None
     try:
-        return np.fromiter(keys, np.int64, len(keys))
+        return np.frombuffer(array.array("q", keys), np.int64)
     except OverflowError:
         return None
 
