@@ -130,3 +130,12 @@ def test_workers_on_slow_samples_count_as_employed_before_they_report():
     tuner.worked(100, 0.25, 0.01)
     tuner.elapsed(0.4, waiting=True, occupied=2)
     assert tuner.round_is_over and tuner.decide(room=64) == 16
+
+
+def test_workers_wait_for_threads_that_are_still_multiplying():
+    tuner, counts = Tuner(2, threads_adapt=True), []
+    for threads in (64, 64):
+        tuner.worked(100, 0.4 * tuner.workers, 0.05)
+        tuner.elapsed(0.4, waiting=True, occupied=tuner.workers)
+        counts.append(tuner.decide(room=64, threads=threads))
+    assert counts[0] == 4 < counts[1]

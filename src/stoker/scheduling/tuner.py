@@ -40,6 +40,7 @@ class Tuner:
         self._climber = Climber(cores, max(cores, MOST_WORKERS), cores, stride=_STRIDE)
         self._round = _Round()
         self._calm_rounds = 0
+        self._threads = 1
 
     @property
     def workers(self) -> int:
@@ -95,7 +96,10 @@ class Tuner:
 
     def _climb(self, rate: float, used: float, room: int, threads: int) -> None:
         paired = min(room, 2 * self._cores, max(self._cores, MOST_WORKERS))
+        threads_grow, self._threads = threads > 2 * self._threads, threads
         if not self._threads_adapt or used <= _LEFT_TO_THREADS * self._cores:
+            # Threads that are still multiplying may fill the cores without more workers.
+            room = min(room, max(paired, self.workers)) if threads_grow else room
             self._climber.observe(rate, used, room)
         elif threads >= _MANY_THREADS and self.workers <= paired:
             # Two to a core: one runs while the other's threads end a batch or hand over the GIL.
