@@ -228,6 +228,24 @@ def held_late(flag, index):
     return image(index)
 
 
+# Before the next test, which takes the second node away.
+@on_cluster
+def test_free_cpus_that_lie_on_two_nodes_are_room():
+    import ray
+
+    close_all()
+    assert cluster_becomes_empty()
+    taken = ray.util.placement_group([{"CPU": 0.5}, {"CPU": 1.5}], "STRICT_SPREAD")
+    try:
+        assert taken.wait(30)
+        with mock.patch.object(actors, "_TO_TRY_LESS", 1):
+            (actor,) = actors.create(session.connect(), 1)
+        actor.kill()
+    finally:
+        ray.util.remove_placement_group(taken)
+    assert cluster_becomes_empty()
+
+
 @on_cluster
 def test_a_killed_node_loses_no_sample_though_it_held_more_than_max_restarts(flag):
     dataset = Augmented(functools.partial(held_late, flag))
@@ -294,23 +312,6 @@ def test_a_cluster_without_room_says_so():
     with pytest.raises(RuntimeError) as caught:
         iter(on_ray(Computed(), num_workers=100))
     assert_mentions(caught.value, "no room for 100", "CPUs are free")
-    assert cluster_becomes_empty()
-
-
-@on_cluster
-def test_free_cpus_that_lie_on_two_nodes_are_room():
-    import ray
-
-    close_all()
-    assert cluster_becomes_empty()
-    taken = ray.util.placement_group([{"CPU": 0.5}, {"CPU": 1.5}], "STRICT_SPREAD")
-    try:
-        assert taken.wait(30)
-        with mock.patch.object(actors, "_TO_TRY_LESS", 1):
-            (actor,) = actors.create(session.connect(), 1)
-        actor.kill()
-    finally:
-        ray.util.remove_placement_group(taken)
     assert cluster_becomes_empty()
 
 

@@ -89,6 +89,9 @@ class _Fork:
     def poll(self):
         return self._process.exitcode
 
+    def kill(self):
+        self._process.kill()
+
     def wait(self, timeout):
         self._process.join(timeout)
 

@@ -135,7 +135,7 @@ def test_workers_on_slow_samples_count_as_employed_before_they_report():
 def test_workers_wait_for_threads_that_are_still_multiplying():
     tuner, counts = Tuner(2, threads_adapt=True), []
     for threads in (64, 64):
-        tuner.worked(100, 0.4 * tuner.workers, 0.05)
+        tuner.worked(100 * tuner.workers, 0.4 * tuner.workers, 0.05)
         tuner.elapsed(0.4, waiting=True, occupied=tuner.workers)
         counts.append(tuner.decide(room=64, threads=threads))
     assert counts[0] == 4 < counts[1]
