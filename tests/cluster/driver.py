@@ -74,8 +74,14 @@ def serve(connection):
                 connection.send(None)
     finally:
         ray.shutdown()
+        # A raylet's agents take seconds to notice that it is gone.
+        started = psutil.Process().children(recursive=True)
         for node in cluster.list_all_nodes()[::-1]:
             node.kill_all_processes(check_alive=False, wait=True)
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                if "agent" in " ".join(process.cmdline()).lower():
+                    process.kill()
 
 
 def on_cluster(test):
