@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 SCRIPTS = [*(HERE.parents[1] / "examples" / "doctor").glob("*.py"), *HERE.glob("problems/*.py")]
 # These must reach their end, or show a trend.
 LONGER = {"video": 20, "silent_hang": 20, "deadlock": 20, "growing_cache": 2, "thread_pool": 2}
+LONGER["copied_list"] = 5  # on busy cores, its workers take half of a short watch to start
 SAYS = {
     "cpu_transform": ("transform", "Smooth takes"),
     "opencv_transform": ("transform", "Rescale takes"),
