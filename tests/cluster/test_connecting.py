@@ -63,9 +63,9 @@ def answer_as_a_web_server(server):
 
 
 def complain_of_addresses():
-    from stoker.workers.cluster import session
+    from stoker.ray import session
 
-    session._TO_ANSWER = 1
+    session._REPLY_TIMEOUT = 1
     with own_port() as (server, address):
         kind, text = complaint(Computed())
         assert kind is ConnectionError

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from stoker.fetching.job import Job
+from stoker.ray import payload
+from stoker.ray.actors import cpu_share, least_crowded
+from stoker.ray.host import merged
 from stoker.transport.packing import Span
-from stoker.workers.cluster import shipment
-from stoker.workers.cluster.host import merged
-from stoker.workers.cluster.placement import cpu_share, least_crowded
 from tests.support.compare import assert_same
 from tests.support.messages import warns_once
 
@@ -35,7 +35,7 @@ def test_shared_bytes_travel_once_and_gaps_not_at_all():
 
 
 def ship(dataset):
-    return shipment.pack(Job(dataset, list, None, True, False, "raise", 0))
+    return payload.pack(Job(dataset, list, None, True, False, "raise", 0))
 
 
 def test_a_shared_tensor_is_not_unshared_in_silence():
@@ -48,7 +48,7 @@ def test_views_of_one_tensor_are_shipped_as_one_writable_storage():
     dataset = [*table, table.t(), torch.empty(0), torch.ones(3, dtype=torch.bfloat16)]
     data, _ = ship(dataset)
     assert data.size < 1.1 * table.nbytes
-    copy = shipment.unpack(data, "a node").dataset
+    copy = payload.unpack(data, "a node").dataset
     assert_same(copy, dataset)
     copy[0][1] = -1
     assert copy[100][1, 0] == -1 != table[0, 1]

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 import stoker
-from stoker.workers.cluster import actors, remote, session
+from stoker.ray import actors, remote_worker, session
 from tests.cluster import driver as nodes
 from tests.cluster.driver import cluster_becomes_empty, living_actors, on_cluster
 from tests.support.compare import assert_same, record_run, values
@@ -238,7 +238,7 @@ def test_free_cpus_that_lie_on_two_nodes_are_room():
     taken = ray.util.placement_group([{"CPU": 0.5}, {"CPU": 1.5}], "STRICT_SPREAD")
     try:
         assert taken.wait(30)
-        with mock.patch.object(actors, "_TO_TRY_LESS", 1):
+        with mock.patch.object(actors, "_PLACEMENT_TIMEOUT", 1):
             (actor,) = actors.create(session.connect(), 1)
         actor.kill()
     finally:
@@ -274,7 +274,7 @@ def freeze_own_host(flag):
 @on_cluster
 def test_a_timeout_blames_no_sample_for_a_silent_machine(flag):
     loader = on_ray(faulty(functools.partial(freeze_own_host, flag)), timeout=1, on_error="skip")
-    with mock.patch.object(remote, "_TO_ANSWER", 1), warns_once("no longer answers"):
+    with mock.patch.object(remote_worker, "_REPLY_TIMEOUT", 1), warns_once("no longer answers"):
         assert values(loader) == list(range(SIZE))
 
 

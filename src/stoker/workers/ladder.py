@@ -18,7 +18,7 @@ from stoker.workers.payload import Unpicklable
 from stoker.workers.worker import Worker
 
 if TYPE_CHECKING:
-    from stoker.workers.cluster.crew import Crew, Reserve
+    from stoker.ray.pool import ActorPool, IdleActors
 
 
 class WorkersUnusable(Exception):
@@ -40,18 +40,18 @@ class Lessons:
     fork_fails: bool = False
     pickling_fails: bool = False
     workers_fail: bool = False
-    idle_actors: Reserve | None = None
+    idle_actors: IdleActors | None = None
 
     def close(self) -> None:
         if self.idle_actors is not None:
             self.idle_actors.close()
 
 
-def _crew_for(job: Job, lessons: Lessons) -> Crew:
-    from stoker.workers.cluster import crew  # which few programs need
+def _crew_for(job: Job, lessons: Lessons) -> ActorPool:
+    from stoker.ray import pool  # which few programs need
 
-    lessons.idle_actors = lessons.idle_actors or crew.Reserve()
-    return crew.Crew(job, lessons.idle_actors)
+    lessons.idle_actors = lessons.idle_actors or pool.IdleActors()
+    return pool.ActorPool(job, lessons.idle_actors)
 
 
 class Ladder:

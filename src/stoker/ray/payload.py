@@ -1,19 +1,25 @@
-"""The job as other machines get it: one pickle that holds everything by value."""
+"""What a worker on another machine gets instead of a fork.
+
+That is the job, as one pickle that holds everything by value, and the process's environment.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
+import os
 import pickle
 import sys
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+import threadpoolctl
 import torch
 
-from stoker import torch_private
+from stoker import errors, torch_private
 from stoker.audit import graph, provisions
 from stoker.audit.rules import BUILD_PER_WORKER
 from stoker.errors import add_note, warn
@@ -22,6 +28,8 @@ from stoker.fetching.job import Job
 from stoker.transport import by_value, packing
 from stoker.transport.slab import Bytes
 from stoker.workers.payload import MemoryReader
+
+_PACKAGE = os.path.dirname(errors.__file__) + os.sep
 
 
 def pack(job: Job) -> tuple[Bytes, list[str]]:
@@ -69,33 +77,36 @@ def unpack(data: Bytes, address: str) -> Job:
 
 
 def self_contained(order: packing.Packed) -> packing.Packed:
-    """Keys may be of a script's classes that the job does not mention. Those then go along."""
+    """A task's indices, with the definitions of any classes of the script that they use."""
     data = order.inline or b""
     if b"__main__" not in data and by_value.__name__.encode() not in data:
         return order
-    keys, stream = packing.unpack(order), io.BytesIO()
-    scout = _Pickler(io.BytesIO())
-    scout.dump(keys)
-    _Pickler(stream).dump(_Introduced(scout.by_value, keys))
+    keys = packing.unpack(order)
+    stream = io.BytesIO()
+    first_pass = _Pickler(io.BytesIO())
+    first_pass.dump(keys)
+    _Pickler(stream).dump(_WithDefinitions(first_pass.by_value, keys))
     return packing.Packed(stream.getvalue())
 
 
-class _Introduced:
+class _WithDefinitions:
     """Unpickles to `value`, in a worker that can from then on send those definitions back."""
 
     def __init__(self, definitions: dict[int, Any], value: Any) -> None:
         self._arguments = definitions, value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _introduce, self._arguments
+        return _register_definitions, self._arguments
 
 
-def _introduce(definitions: dict[int, Any], value: Any) -> Any:
+def _register_definitions(definitions: dict[int, Any], value: Any) -> Any:
     by_value.remember_received(definitions)
     return value
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler that copies storages once, and records the modules that it meets."""
+
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.by_value: dict[int, Any] = {}
@@ -142,8 +153,10 @@ def _module_of(value: Any) -> str | None:
 
 
 def _libraries(names: set[str]) -> list[str]:
-    """Those named, and those that the user's own modules among them have imported."""
-    found, seen, pending = [], {"__main__", None}, list[str | None](names)
+    """The installed modules in `names`, and those that the user's modules among them import."""
+    found = []
+    seen = {"__main__", None}
+    pending = list[str | None](names)
     while pending:
         name = pending.pop()
         if name not in seen and (module := sys.modules.get(name or "")) is not None:
@@ -153,3 +166,65 @@ def _libraries(names: set[str]) -> list[str]:
             else:
                 found.append(str(name))
     return sorted(found)
+
+
+class ProcessEnv(NamedTuple):
+    """What a forked worker would inherit from the training process, apart from the job.
+
+    Environment variables are left out: they describe one machine, and may hold secrets.
+    """
+
+    early_path: list[str]  # what comes before the standard library
+    late_path: list[str]
+    folder: str | None
+    package: str  # where stoker lies
+    libraries: list[str]
+    default_dtype: str
+    blas_threads: int
+
+    @classmethod
+    def capture(cls, libraries: list[str], *, caps_blas: bool, ray_sends_code: bool) -> ProcessEnv:
+        """This process's. A working directory that Ray sends must not be hidden by a node's own."""
+        folder = None
+        path = [entry for entry in sys.path if os.path.isabs(entry)]
+        with contextlib.suppress(OSError):
+            folder = os.getcwd()
+            path = list(map(os.path.abspath, sys.path))
+        standard = os.path.dirname(os.__file__)
+        early = path.index(standard) if standard in path else 0
+        if ray_sends_code:
+            folder = None
+            early = 0
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        threads = 1 if caps_blas else max((pool["num_threads"] for pool in pools), default=1)
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+        return cls(path[:early], path[early:], folder, _PACKAGE, libraries, dtype, threads)
+
+    def import_libraries(self) -> None:
+        """Import in the host, so that only its first worker waits. The worker reports errors."""
+        for name in self.libraries:
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+
+    def apply(self) -> None:
+        """Set up the worker. Paths that its machine lacks are skipped."""
+        if self.folder is not None:
+            with contextlib.suppress(OSError):
+                os.chdir(self.folder)
+        sys.path[:] = dict.fromkeys([*self.early_path, *sys.path, *self.late_path])
+        importlib.invalidate_caches()
+        torch.set_default_dtype(getattr(torch, self.default_dtype))
+
+    def match_blas(self) -> None:
+        """Set BLAS's thread count. Ray leaves an actor one, which changes the last bits of sums.
+
+        Best done before the fork, and only once: setting the count starts threads, which spin.
+        """
+        wanted = min(self.blas_threads, os.cpu_count() or 1)
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
+        if any(pool["num_threads"] != wanted for pool in pools.info()):
+            pools.limit(limits=wanted)
+
+    def translate(self, dump: str) -> str:
+        """A stack dump with the training machine's path to stoker, by which reports filter."""
+        return dump.replace(f'File "{_PACKAGE}', f'File "{self.package}')

@@ -23,7 +23,8 @@ from urllib.parse import urlsplit
 from stoker.system import procfs
 from stoker.system.forks import ProcessLock
 
-_TO_ANSWER, _TO_CONNECT = 5.0, 90.0  # seconds
+_REPLY_TIMEOUT = 5.0  # seconds
+_CONNECT_TIMEOUT = 90.0
 _CLIENT_PORT = 10001
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 _HTTP2_SETTINGS = b"\4"
@@ -51,6 +52,8 @@ def import_ray() -> Any:
 
 @dataclass(eq=False)
 class Session:
+    """One connection to Ray, from `ray.init()` to `ray.shutdown()`."""
+
     identity: tuple[str, str]
     pid: int
     is_own_cluster: bool
@@ -58,7 +61,7 @@ class Session:
 
     @property
     def is_open(self) -> bool:
-        """To be asked before each use of Ray, which would start a cluster if it had none."""
+        """Whether it still is. Ask before each use of Ray, which would else start a cluster."""
         return self.pid == os.getpid() and _identity() == self.identity
 
     @property
@@ -68,8 +71,8 @@ class Session:
 
     @property
     def is_reachable(self) -> bool:
-        """A failure is remembered for a moment, so that each of many actors does not wait."""
-        if time.monotonic() - self._failed_at < _TO_ANSWER:
+        """Whether the head answers. A failure is cached briefly, so that only one actor waits."""
+        if time.monotonic() - self._failed_at < _REPLY_TIMEOUT:
             return False
         try:
             self.check_reachable()
@@ -79,7 +82,7 @@ class Session:
         return True
 
     def check_reachable(self) -> None:
-        """Ray's own calls would wait for a lost head, and in the end exit the process."""
+        """Raise if the head is lost. Ray's own calls would wait, and then exit the process."""
         if not self.is_open:
             raise RuntimeError("ray.shutdown() was called while a DataLoader was using Ray.")
         ray = import_ray()
@@ -116,7 +119,7 @@ def connect() -> Session:
 
 
 def _connection_is_inherited() -> bool:
-    """Ray takes it for open, and would wait for ever on threads that a fork does not have."""
+    """Whether a parent connected before a fork. Ray would wait for ever on missing threads."""
     if _latest is not None and _latest.pid != os.getpid():
         return True
     # The parent may have called ray.init() itself. A driver keeps this thread while connected.
@@ -127,7 +130,7 @@ def _connection_is_inherited() -> bool:
 
 
 def _initialise(address: str) -> None:
-    """On a thread that never ends.
+    """Call `ray.init()` on a thread that never ends.
 
     A local cluster dies with the thread that started it. And on the main thread Ray would take
     over SIGTERM, and wait for a cluster without a limit.
@@ -140,13 +143,15 @@ def _initialise(address: str) -> None:
             _check_answers(address)
         _attempt = futures.Future()
         arguments = address, _attempt
-        threading.Thread(target=_hold, args=arguments, name="stoker-ray", daemon=True).start()
-    if not futures.wait([_attempt], _TO_CONNECT).done:
-        raise _unreachable(address, f"ray.init() has not returned in {_TO_CONNECT:.0f} s")
+        threading.Thread(
+            target=_init_and_stay, args=arguments, name="stoker-ray", daemon=True
+        ).start()
+    if not futures.wait([_attempt], _CONNECT_TIMEOUT).done:
+        raise _unreachable(address, f"ray.init() has not returned in {_CONNECT_TIMEOUT:.0f} s")
     _attempt.result()
 
 
-def _hold(address: str, outcome: futures.Future[None]) -> None:
+def _init_and_stay(address: str, outcome: futures.Future[None]) -> None:
     try:
         _call_init(address)
     except BaseException as error:
@@ -181,7 +186,7 @@ def _call_init(address: str) -> None:
 
 
 def _own_token() -> dict[str, str]:
-    """For a user who has none, Ray would write one into the home folder, and print that."""
+    """A token for a user who has none. Ray would write one into the home folder, and say so."""
     given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     if given or os.path.exists(os.path.expanduser("~/.ray/auth_token")):
         return {}
@@ -211,16 +216,17 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 
 
 def _check_answers(address: str) -> None:
-    """Ray's servers speak gRPC, which answers a greeting with its settings."""
+    """Raise unless a gRPC server, as Ray's are, answers the HTTP/2 greeting there."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
-        host, port = parts.hostname, parts.port or (parts.scheme and _CLIENT_PORT)
+        host = parts.hostname
+        port = parts.port or (parts.scheme and _CLIENT_PORT)
     except ValueError:
         host = port = None
     if not host or not port:
         raise ValueError(f"RAY_ADDRESS must be host:port, 'auto' or 'local', but is {address!r}.")
     try:
-        with socket.create_connection((host, int(port)), _TO_ANSWER) as connection:
+        with socket.create_connection((host, int(port)), _REPLY_TIMEOUT) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
                 return
             connection.sendall(_HTTP2_GREETING)

@@ -1,4 +1,4 @@
-"""What a host's child runs: the ordinary worker, with a job from afar and sealed results."""
+"""The entry point of a worker on a Ray node: the ordinary worker loop, with opaque results."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stoker.fetching.job import Job
+from stoker.ray import payload
+from stoker.ray.payload import ProcessEnv
 from stoker.system import procfs
 from stoker.system.shared_file import SharedFile
 from stoker.transport import packing
@@ -17,16 +19,14 @@ from stoker.transport.channel import Channel
 from stoker.transport.slab import Bytes
 from stoker.workers import serve
 from stoker.workers.arguments import Identity, Wiring
-from stoker.workers.cluster import shipment
-from stoker.workers.cluster.surroundings import Surroundings
 from stoker.workers.messages import Created, Result, SlabUse
 from stoker.workers.payload import Parcel
 
-_CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
+_CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
 
 
-class Sealed(NamedTuple):
-    """A message may hold keys of the user's classes, which the host must not need to know."""
+class OpaqueMessage(NamedTuple):
+    """A worker's message, still pickled: it may hold classes that the host cannot import."""
 
     message: bytes
     is_result: bool = False
@@ -34,36 +34,42 @@ class Sealed(NamedTuple):
     spans: Sequence[packing.Span] = ()
 
 
-class ShippedParcel(Parcel):
-    def __init__(self, data: Bytes, surroundings: Surroundings, address: str) -> None:
-        self._data, self._surroundings, self._address = data, surroundings, address
+class JobPayload(Parcel):
+    """The pickled job from the training process, with the environment to unpickle it in."""
+
+    def __init__(self, data: Bytes, env: ProcessEnv, address: str) -> None:
+        self._data = data
+        self._env = env
+        self._address = address
 
     def open(self) -> Job:
-        self._surroundings.enter()
-        job = shipment.unpack(self._data, self._address)
+        self._env.apply()
+        job = payload.unpack(self._data, self._address)
         if not procfs.was_forked():
-            self._surroundings.match_blas()
+            self._env.match_blas()
         return job
 
 
-class _SealingChannel(Channel):
+class _OpaqueChannel(Channel):
+    """The worker's end of the channel, which wraps each message in an `OpaqueMessage`."""
+
     def post(self, message: object, file: SharedFile | None = None) -> None:
         if not isinstance(message, Created):
-            sealed = Sealed(packing.pack(message).inline or b"")
+            opaque = OpaqueMessage(packing.pack(message).inline or b"")
             if isinstance(message, Result):
                 spans = getattr(message.outcome, "spans", ())
-                sealed = sealed._replace(is_result=True, slab=message.slab, spans=spans)
-            message = sealed
+                opaque = opaque._replace(is_result=True, slab=message.slab, spans=spans)
+            message = opaque
         super().post(message, file)
 
 
-def main(identity: Identity, wiring: Wiring, parcel: ShippedParcel) -> None:
+def main(identity: Identity, wiring: Wiring, job: JobPayload) -> None:
     gc.freeze()  # Ray's objects must never be finalised here, where its threads are missing
     gc.enable()
     # Ray's handlers would turn every crash into an abort.
     faulthandler.disable()
-    for name in _CRASHES:
+    for name in _CRASH_SIGNALS:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
-    channel = _SealingChannel(wiring.channel.detach())
-    serve.main(identity, dataclasses.replace(wiring, channel=channel), parcel)
+    channel = _OpaqueChannel(wiring.channel.detach())
+    serve.main(identity, dataclasses.replace(wiring, channel=channel), job)

@@ -1,66 +1,74 @@
-"""Everything that travels between a relay and its host."""
+"""The messages between a relay in the training process and its host actor."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from stoker.ray.payload import ProcessEnv
 from stoker.transport.slab import Bytes
 from stoker.workers.arguments import Identity
-from stoker.workers.cluster.surroundings import Surroundings
 from stoker.workers.worker import Death
 
-LOOK_INTERVAL = 0.1  # seconds between a host's looks at its worker
-MOVING_INTERVAL = 1.0  # between reports of a worker that gets on: each costs milliseconds
+CHECK_INTERVAL = 0.1  # seconds between a host's checks of its worker
+PROGRESS_INTERVAL = 1.0  # between reports of a worker that makes progress: each costs milliseconds
 
 # To the host.
 
 
-class Begin(NamedTuple):
-    """Start a worker. The pickled job comes along. The last news of that worker is an Ended."""
+class Start(NamedTuple):
+    """Start a worker. The pickled job comes along. Its last message is an Ended."""
 
     identity: Identity
-    surroundings: Surroundings
+    env: ProcessEnv
 
 
 class Forward(NamedTuple):
-    """A message of the pool's."""
+    """A message from the worker pool, to be passed to the worker."""
 
     message: Any
 
 
 class Signal(NamedTuple):
+    """Send the worker a signal."""
+
     name: str
 
 
 class SpareSigterm(NamedTuple):
+    """Set whether the worker outlives a SIGTERM, as it must if the script handles that."""
+
     spares: bool
 
 
 class DumpStack(NamedTuple):
-    """Answered by a Stack."""
+    """Ask for the worker's stack. The answer is a Stack."""
 
 
 class Stop(NamedTuple):
-    pass
+    """Ask the worker to exit."""
 
 
 class Kill(NamedTuple):
-    pass
+    """Kill the worker."""
 
 
 # From the host.
 
 
-class Begun(NamedTuple):
+class Started(NamedTuple):
+    """The worker's process exists."""
+
     pid: int
     node: str
     address: str
 
 
 class Progress(NamedTuple):
+    """A copy of the worker's status, with what the host has found out about it."""
+
     cells: bytes  # without the lanes that are not in use
-    moving: bool = False  # when that ends, the next look reports it
+    moving: bool = False  # when that ends, the next check reports it
     deadlocked: bool = False
     suspended: bool = False
 
@@ -73,16 +81,22 @@ class Delivery(NamedTuple):
     sent: float  # by the host's monotonic clock
 
 
-class Weight(NamedTuple):
+class MemoryUse(NamedTuple):
+    """The worker's private memory."""
+
     private_bytes: int | None
 
 
 class Stack(NamedTuple):
+    """The worker's stack dump."""
+
     dump: str
     sources: dict[str, list[str]]  # of the files that it names
 
 
 class Ended(NamedTuple):
+    """The worker has exited."""
+
     death: Death
     exit_code: int | None
     sources: dict[str, list[str]]

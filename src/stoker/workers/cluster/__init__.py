@@ -1,7 +1,0 @@
-"""executor="ray": ordinary workers on other machines, each the child of a Ray actor.
-
-    Pool <-channel-> Relay (a thread) <-Ray-> Host (the actor) <-channel-> worker (serve.main)
-
-To the pool a relay is a worker's end of a channel, and to the worker its host is the pool. Neither
-looks into a message, except to carry a result's large fields from one slab to another.
-"""
