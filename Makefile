@@ -29,3 +29,9 @@ $(BIN)/python:
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
+
+# Random runs against torch's loader. CASES, SEED and FIRST choose which.
+.PHONY: test-differential
+test-differential: $(VENV)/.dev
+	DIFFERENTIAL_CASES=$(or $(CASES),3000) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_FIRST=$(FIRST) \
+		$(BIN)/python -m pytest -q tests/test_differential.py -k many_runs
