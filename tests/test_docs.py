@@ -91,5 +91,6 @@ def test_imports_point_down_the_table():
     assert {(user, used) for user, used in listed if row[used] < row[user]} == set()
 
 
-def test_readers_use_nothing_in_the_table():
-    assert {used for user, used in imports() if user == "readers"} & layers().keys() == set()
+def test_readers_use_only_the_samplers():
+    used = {used for user, used in imports() if user == "readers"}
+    assert used & layers().keys() == {"samplers"}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 # Names load on first use, so that the `stoker` command leaves importing torch to the script.
 _HOMES = {
     "DataLoader": "loader",
-    "DistributedSampler": "distributed_sampler",
+    "DistributedSampler": "samplers.distributed",
     "PerWorker": "per_worker",
     "SharedList": "shared_list",
     "StokerWarning": "errors",
@@ -24,12 +24,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from stoker.distributed_sampler import DistributedSampler
     from stoker.errors import StokerWarning
     from stoker.installation import install
     from stoker.loader import DataLoader
     from stoker.per_worker import PerWorker
     from stoker.sample_rng import rng
+    from stoker.samplers.distributed import DistributedSampler
     from stoker.shared_list import SharedList
 else:
 

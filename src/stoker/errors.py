@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from types import FrameType
 
-from stoker import ranks
+from stoker.samplers import ranks
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MOST_KEYS_SHOWN = 16

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from stoker import ranks
 from stoker.errors import add_note, text_of
+from stoker.samplers import ranks
 
 # Kept in C structures rather than in __dict__. OSError's strerror and filename are left out:
 # with them set, str() would show them in place of the report.

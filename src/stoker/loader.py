@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker import observation, options, ranks, torch_private
+from stoker import observation, options, torch_private
 from stoker.audit import bytecode
 from stoker.fetching.job import ErrorPolicy, Executor, Job, Threads
 from stoker.frameworks import accelerate, lightning
+from stoker.samplers import ranks
 from stoker.stats import Stats
 from stoker.system import cores
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from stoker import options, ranks
+from stoker import options
 from stoker.errors import warn
 from stoker.frameworks.patching import Original, after_import, is_stokers, wrap
+from stoker.samplers import ranks
 
 _EPOCH = "accelerate_iteration"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from stoker import ranks
 from stoker.iteration import mistakes
 from stoker.iteration.orders import Orders
 from stoker.iteration.record import Record
@@ -14,6 +13,7 @@ from stoker.resume.bookmark import Bookmark
 from stoker.resume.deals import any_left
 from stoker.resume.pulls import Pulls, Trail
 from stoker.resume.subject import Subject
+from stoker.samplers import ranks
 from stoker.scheduling import seeds
 
 

@@ -8,7 +8,6 @@ import time
 import warnings
 from typing import Any
 
-from stoker import ranks
 from stoker.errors import name_rank, show
 from stoker.fetching import random_state
 from stoker.fetching.fetcher import blame
@@ -24,6 +23,7 @@ from stoker.iteration.watchdog import SamplerWatchdog
 from stoker.resume.adaptation import Resumption
 from stoker.resume.pulls import Pulls
 from stoker.resume.state import State
+from stoker.samplers import ranks
 from stoker.workers.ladder import WorkersUnusable
 
 

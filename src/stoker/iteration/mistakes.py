@@ -7,14 +7,14 @@ import threading
 
 from torch.utils.data import DistributedSampler
 
-from stoker import ranks
 from stoker.audit.evidence import Evidence
 from stoker.audit.fingerprint import Fingerprint
 from stoker.audit.rules import SPLIT_BY_WORKER
 from stoker.fetching.job import Job, length_of
 from stoker.iteration.record import Record
-from stoker.rank_sampler import RankSampler
 from stoker.resume.sampling import Sampling
+from stoker.samplers import ranks
+from stoker.samplers.base import RankSampler
 from stoker.scheduling.repeats import Repeats
 
 _SPLIT_THE_STREAM = (

@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker import ranks
 from stoker.audit.evidence import Evidence
 from stoker.audit.fingerprint import Fingerprint
 from stoker.errors import add_note, name_samples
@@ -22,6 +21,7 @@ from stoker.iteration.record import Record
 from stoker.iteration.settings import Settings
 from stoker.iteration.staging import Stager
 from stoker.resume.bookmark import Bookmark
+from stoker.samplers import ranks
 from stoker.scheduling.budget import Budget
 from stoker.scheduling.window import Window
 from stoker.system import memory

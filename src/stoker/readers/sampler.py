@@ -11,8 +11,8 @@ import torch.distributed
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
-from stoker.rank_sampler import RankSampler
-from stoker.rank_sampler import whole_number as whole_number
+from stoker.samplers.base import RankSampler
+from stoker.samplers.base import whole_number as whole_number
 
 _BLOCKS_ANNOUNCED = 8
 

@@ -14,7 +14,7 @@ from stoker.fetching.job import Job
 from stoker.resume import deals
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Deal, Draws, Pass, Shape, State
-from stoker.scheduling import dealing
+from stoker.samplers import resharding
 
 _ADD_THE_PROTOCOL = (
     "To resume at once, give the dataset state_dict() and load_state_dict(state), which save and "
@@ -178,10 +178,12 @@ def _deal_anew(resumption: Resumption, deal: Deal, now: Shape, sampling: Samplin
     before = deals.batching_of(core, then.batch_size, then.drop_last)
     rest = [
         (rank, start, max(start, min(stop, core._length_to_deal(deal.ranks, rank))))
-        for rank, start, stop in dealing.left_over(deals.hands_of(core, deal), before, within.given)
+        for rank, start, stop in resharding.remaining(
+            deals.hands_of(core, deal), before, within.given
+        )
     ]
     batching = deals.batching_of(core, now.batch_size, now.drop_last)
-    deal.hands, within.given = dealing.deal(rest, now.ranks, batching), 0
+    deal.hands, within.given = resharding.reshard(rest, now.ranks, batching), 0
     within.pulled = 0
 
 

@@ -6,24 +6,24 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.rank_sampler import RankSampler
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Deal
-from stoker.scheduling import dealing
+from stoker.samplers import resharding
+from stoker.samplers.base import RankSampler
 
 
-def hands_of(core: RankSampler, deal: Deal) -> list[dealing.Hand]:
+def hands_of(core: RankSampler, deal: Deal) -> list[resharding.RankShard]:
     ranks = range(deal.ranks)
     return deal.hands or [[(rank, deal.offset, core._length(deal.ranks, rank))] for rank in ranks]
 
 
-def batching_of(core: RankSampler, batch_size: int | None, drop_last: bool) -> dealing.Batching:
-    return dealing.Batching(batch_size or 1, drop_last, core._evens_ranks)
+def batching_of(core: RankSampler, batch_size: int | None, drop_last: bool) -> resharding.Batching:
+    return resharding.Batching(batch_size or 1, drop_last, core._evens_ranks)
 
 
 def any_left(sampling: Sampling, deal: Deal, batches: int) -> bool:
     batching = batching_of(sampling.core, sampling.batch_size, sampling.drop_last)
-    return batches < max(batching.counts([*map(dealing.size, hands_of(sampling.core, deal))]))
+    return batches < max(batching.counts([*map(resharding.size, hands_of(sampling.core, deal))]))
 
 
 def dealt(sampling: Sampling, deal: Deal, first: int) -> Iterator[Any]:
@@ -31,9 +31,9 @@ def dealt(sampling: Sampling, deal: Deal, first: int) -> Iterator[Any]:
     core = sampling.core
     batching = batching_of(core, sampling.batch_size, sampling.drop_last)
     hands = hands_of(core, deal)
-    sizes = list(map(dealing.size, hands))
+    sizes = list(map(resharding.size, hands))
     held, count = sizes[core.rank], batching.counts(sizes)[core.rank]
-    rest = dealing.cut(hands[core.rank], batching.taken(held, count, first), held)
+    rest = resharding.cut(hands[core.rank], batching.taken(held, count, first), held)
     keys = itertools.chain.from_iterable(
         itertools.islice(core._order(deal.seed, deal.epoch, deal.ranks, rank, start), stop - start)
         for rank, start, stop in rest

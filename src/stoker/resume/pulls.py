@@ -13,11 +13,11 @@ from torch.utils.data import BatchSampler
 
 from stoker.fetching import protocol
 from stoker.fetching.job import ListedKeys, Order
-from stoker.rank_sampler import RankSampler
 from stoker.resume import deals, plain
 from stoker.resume.copying import copy_of
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Deal, Opening, Pass
+from stoker.samplers.base import RankSampler
 
 
 @dataclass

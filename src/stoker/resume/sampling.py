@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from stoker import ranks
 from stoker.fetching import protocol, random_state
-from stoker.rank_sampler import RankSampler
 from stoker.resume import plain
 from stoker.resume.copying import copy_of
 from stoker.resume.state import Draws, Opening
+from stoker.samplers import ranks
+from stoker.samplers.base import RankSampler
 
 _WRAPPED = ("batch_sampler", "_batch_sampler", "sampler", "_sampler")
 _RANK_NAMES = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.scheduling.dealing import Hand
+from stoker.samplers.resharding import RankShard
 
 Draws = dict[str, Any]  # by name, the state of a generator
 
@@ -36,7 +36,7 @@ class Deal:
     offset: int  # in each rank's order, if the sampler itself was resumed
     ranks: int  # that began the epoch
     settings: dict[str, int]
-    hands: list[Hand] | None = None  # each rank's, once the epoch has been dealt anew
+    hands: list[RankShard] | None = None  # each rank's, once the epoch has been dealt anew
 
 
 @dataclass

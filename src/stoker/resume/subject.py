@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from stoker import ranks
 from stoker.fetching.job import Job, length_of
 from stoker.resume import pulls
 from stoker.resume.sampling import Sampling
 from stoker.resume.state import Shape
+from stoker.samplers import ranks
 
 
 @dataclass(frozen=True)

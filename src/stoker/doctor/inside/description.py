@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from stoker import ranks
 from stoker.audit import bytecode, graph, inspection
 from stoker.audit.rules import cursors, thread_safety
 from stoker.audit.scene import Scene
@@ -16,6 +15,7 @@ from stoker.doctor import places
 from stoker.doctor.records import Frame, Function, Loader
 from stoker.fetching.job import Job
 from stoker.options import AutoWorkers
+from stoker.samplers import ranks
 from stoker.system import cores, procfs
 
 _MOST_FUNCTIONS = 200

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.permutation import Permutation
-from stoker.scheduling import dealing
+from stoker.samplers import resharding
+from stoker.samplers.permutation import Permutation
 
 
-def places(hand):
-    return [(rank, place) for rank, start, stop in hand for place in range(start, stop)]
+def places(shard):
+    return [(rank, place) for rank, start, stop in shard for place in range(start, stop)]
 
 
 @settings(max_examples=300, deadline=None, database=None, derandomize=True)
@@ -19,19 +19,19 @@ def places(hand):
 def test_every_place_is_dealt_and_ranks_get_as_many_batches(total, stages):
     rest, seen, repeats = [(0, 0, total)], [], 0
     for ranks, batch_size, batches in [*stages, (2, 3, 99)]:
-        batching = dealing.Batching(batch_size, drop_last=False, even=True)
-        hands = dealing.deal(rest, ranks, batching)
-        sizes = list(map(dealing.size, hands))
-        padding = sum(sizes) - dealing.size(rest)
-        assert not padding or batch_size == 1 or dealing.size(rest) < ranks
+        batching = resharding.Batching(batch_size, drop_last=False, even=True)
+        shards = resharding.reshard(rest, ranks, batching)
+        sizes = list(map(resharding.size, shards))
+        padding = sum(sizes) - resharding.size(rest)
+        assert not padding or batch_size == 1 or resharding.size(rest) < ranks
         repeats += padding
         (count,) = set(batching.counts(sizes))
-        for hand, held in zip(hands, sizes, strict=True):
+        for shard, held in zip(shards, sizes, strict=True):
             made = list(batching.sizes(held, count, 0))
             assert sum(made) == held
             assert all(1 <= size <= batch_size for size in made)
-            seen += places(hand)[: sum(made[:batches])]
-        rest = dealing.left_over(hands, batching, batches)
+            seen += places(shard)[: sum(made[:batches])]
+        rest = resharding.remaining(shards, batching, batches)
     assert set(seen) == set(places([(0, 0, total)]))
     assert len(seen) == total + repeats
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-Stretch = tuple[int, int, int]  # a rank of those that began the epoch, and a range of its places
-Hand = list[Stretch]
+IndexRange = tuple[int, int, int]  # a rank of those that began the epoch, and a range of its places
+RankShard = list[IndexRange]
 
 
-def size(hand: Hand) -> int:
-    return sum(stop - start for _, start, stop in hand)
+def size(shard: RankShard) -> int:
+    return sum(stop - start for _, start, stop in shard)
 
 
-def cut(hand: Hand, first: int, last: int) -> Hand:
+def cut(shard: RankShard, first: int, last: int) -> RankShard:
     """Places `first` up to `last` of the stretches laid end to end."""
     kept = []
-    for rank, start, stop in hand:
+    for rank, start, stop in shard:
         if max(first, 0) < min(last, stop - start):
             kept.append((rank, start + max(first, 0), min(stop, start + last)))
         first, last = first - (stop - start), last - (stop - start)
@@ -29,7 +29,7 @@ class Batching(NamedTuple):
     even: bool  # every rank must get the same number of batches
 
     def counts(self, sizes: Sequence[int]) -> list[int]:
-        """How many batches each rank makes of its hand."""
+        """How many batches each rank makes of its shard."""
         if self.drop_last:
             counts = [held // self.batch_size for held in sizes]
             return [min(counts)] * len(counts) if self.even else counts
@@ -49,21 +49,21 @@ class Batching(NamedTuple):
             yield self.taken(held, count, batch + 1) - self.taken(held, count, batch)
 
 
-def left_over(hands: Sequence[Hand], batching: Batching, batches: int) -> Hand:
-    sizes = list(map(size, hands))
+def remaining(shards: Sequence[RankShard], batching: Batching, batches: int) -> RankShard:
+    sizes = list(map(size, shards))
     return [
         stretch
-        for hand, held, count in zip(hands, sizes, batching.counts(sizes), strict=True)
-        for stretch in cut(hand, batching.taken(held, count, batches), held)
+        for shard, held, count in zip(shards, sizes, batching.counts(sizes), strict=True)
+        for stretch in cut(shard, batching.taken(held, count, batches), held)
     ]
 
 
-def deal(rest: Hand, ranks: int, batching: Batching) -> list[Hand]:
+def reshard(rest: RankShard, ranks: int, batching: Batching) -> list[RankShard]:
     """A sample is repeated only for a rank that would have fewer samples than batches."""
     share, extra = divmod(size(rest), ranks)
     edges = [rank * share + min(rank, extra) for rank in range(ranks + 1)]
-    hands = [cut(rest, edges[rank], edges[rank + 1]) for rank in range(ranks)]
-    for hand, count in zip(hands, batching.counts(list(map(size, hands))), strict=True):
-        if size(hand) < count:
-            hand += cut(rest, 0, 1)
-    return hands
+    shards = [cut(rest, edges[rank], edges[rank + 1]) for rank in range(ranks)]
+    for shard, count in zip(shards, batching.counts(list(map(size, shards))), strict=True):
+        if size(shard) < count:
+            shard += cut(rest, 0, 1)
+    return shards

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from stoker import ranks as job_ranks
-from stoker.permutation import Permutation
-from stoker.rank_sampler import RankSampler, whole_number
+from stoker.samplers import ranks as job_ranks
+from stoker.samplers.base import RankSampler, whole_number
+from stoker.samplers.permutation import Permutation
 
 _LONGEST_HELD = 1 << 22  # up to here the order is torch's own, which takes 8 bytes an index
 _CHUNK = 4096
