@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from stoker import DataLoader
-from stoker.audit import graph
+from stoker.inspect import graph
 from tests.support.compare import assert_like_torch, values
 from tests.support.datasets import Computed, InWorkers, share
 from tests.support.messages import warns_once

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import TensorDataset, get_worker_info
 
 from stoker import DataLoader
-from stoker.scheduling.tuner import Tuner
+from stoker.scheduling.worker_autotuner import WorkerAutotuner
 from stoker.system import cgroups, cores, memory
 from tests.support.compare import assert_same, record_run, values
 from tests.support.datasets import Augmented, Computed, Stream, image, with_draws, worker_id
@@ -47,8 +47,8 @@ def two_cores(monkeypatch):
 def erratic(monkeypatch, two_cores):
     """A tuner that changes its mind whenever it is asked."""
     counts = itertools.cycle([4, 1, 3, 2, 1])
-    monkeypatch.setattr(Tuner, "round_is_over", True)
-    monkeypatch.setattr(Tuner, "decide", lambda self, *_rest: next(counts))
+    monkeypatch.setattr(WorkerAutotuner, "round_is_over", True)
+    monkeypatch.setattr(WorkerAutotuner, "decide", lambda self, *_rest: next(counts))
 
 
 def starting_count():
@@ -172,8 +172,8 @@ def test_it_grows_for_samples_that_wait_and_remembers_that():
 @pytest.mark.quick_start
 @pytest.mark.usefixtures("two_cores")
 def test_added_workers_get_work_even_if_batches_cannot_be_split(monkeypatch):
-    monkeypatch.setattr(Tuner, "round_is_over", True)
-    monkeypatch.setattr(Tuner, "decide", lambda self, *_rest: 6)
+    monkeypatch.setattr(WorkerAutotuner, "round_is_over", True)
+    monkeypatch.setattr(WorkerAutotuner, "decide", lambda self, *_rest: 6)
     loader = DataLoader(Computed(waiting, ENDLESS), 1, num_workers="auto")
     batches = run_until(loader, lambda batches: len({*values(b[1] for b in batches)}) == 6)
     assert values(batch[0] for batch in batches) == list(range(len(batches)))
@@ -195,13 +195,13 @@ def test_workers_are_given_back_when_the_loop_is_not_waiting():
 @pytest.mark.quick_start
 @pytest.mark.usefixtures("two_cores")
 def test_it_does_not_grow_without_free_memory(monkeypatch):
-    counts, decide = [], Tuner.decide
+    counts, decide = [], WorkerAutotuner.decide
 
     def watched(tuner, room, *_idle):
         counts.append(decide(tuner, room))
         return counts[-1]
 
-    monkeypatch.setattr(Tuner, "decide", watched)
+    monkeypatch.setattr(WorkerAutotuner, "decide", watched)
     monkeypatch.setattr(memory, "available", lambda: 2**20)
     run_until(DataLoader(Computed(waiting, ENDLESS), 8, num_workers="auto"), lambda _: counts[1:])
     assert max(counts) <= 2

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from stoker import DataLoader
-from stoker.iteration import staging
+from stoker.engine import staging
 from tests.support.compare import assert_same, values
 from tests.support.datasets import Computed, Stream, faulty, image, labelled_image, raiser
 from tests.support.events import eventually

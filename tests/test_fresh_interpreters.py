@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from stoker import DataLoader
-from stoker.workers import launcher
+from stoker.pool import launch
 from tests.support.compare import assert_same, record_run, values
 from tests.support.datasets import Computed, InWorkers, faulty, image, with_draws
 from tests.support.messages import assert_mentions, last_line_of, warns_once
@@ -221,8 +221,8 @@ def test_a_guarded_script_keeps_its_module_level_settings_and_default_start_meth
 def test_where_fork_is_not_the_default_it_serves_a_dataset_that_cannot_be_pickled(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(launcher, "default_method", lambda context: "forkserver")
-    monkeypatch.setattr(launcher, "pythons_default", lambda: "forkserver")
+    monkeypatch.setattr(launch, "default_method", lambda context: "forkserver")
+    monkeypatch.setattr(launch, "pythons_default", lambda: "forkserver")
     (tmp_path / "numbers").write_bytes(bytes(range(16)))
     with open(tmp_path / "numbers", "rb", buffering=0) as file:
 

@@ -17,10 +17,10 @@ import psutil
 import pytest
 
 from stoker import DataLoader
-from stoker.audit.rules import captures, connections, files
+from stoker.pool.probes import Coroner
+from stoker.safety.rules import captures, connections, files
 from stoker.system import cgroups, lifeline, memory, procfs, shared_file
-from stoker.workers import signals
-from stoker.workers.probes import Coroner
+from stoker.worker import signals
 from tests.support.datasets import Computed
 from tests.support.events import eventually
 from tests.support.processes import isolated, linux_only

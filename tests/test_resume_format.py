@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
-from stoker.resume import envelope, plain
+from stoker.checkpoint import format_v1, json_codec
 from tests.support import resuming
 from tests.support.resuming import as_lists
 
@@ -68,11 +68,11 @@ def save_examples():
             iterator = iter(loader)
             next(iterator), next(iterator)
             examples[name] = {"state": loader.state_dict(), "rest": [*iterator, *loader]}
-    torch.save(examples, SAVED / f"version-{envelope.VERSION}.pt")
+    torch.save(examples, SAVED / f"version-{format_v1.VERSION}.pt")
 
 
 @pytest.mark.parametrize("name", LOADERS)
-@pytest.mark.parametrize("version", range(1, envelope.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, format_v1.VERSION + 1))
 def test_every_version_still_loads(version, name):
     example = torch.load(SAVED / f"version-{version}.pt", weights_only=True)[name]
     assert example["state"]["version"] == version
@@ -82,10 +82,10 @@ def test_every_version_still_loads(version, name):
 
 
 def through_json(value):
-    encoder = plain.Encoder()
+    encoder = json_codec.Encoder()
     text = json.dumps(encoder.encode(value))
     assert encoder.objects == []
-    return plain.decode(json.loads(text), [])
+    return json_codec.decode(json.loads(text), [])
 
 
 @pytest.mark.parametrize(
@@ -124,14 +124,16 @@ def test_generators_go_on(generator, draw):
 
 
 def test_other_objects_stay_as_they_are():
-    encoder, opaque = plain.Encoder(), Opaque()
-    assert plain.decode(encoder.encode([opaque]), encoder.objects) == [opaque]
+    encoder, opaque = json_codec.Encoder(), Opaque()
+    assert json_codec.decode(encoder.encode([opaque]), encoder.objects) == [opaque]
 
 
 def test_a_class_is_not_imported_or_called():
     for tag in ("dataclass", "namedtuple", "enum"):
         with pytest.raises(ValueError, match="has not imported"):
-            plain.decode({tag: ["os", "system", *([[], []] if tag == "dataclass" else [[]])]}, [])
+            json_codec.decode(
+                {tag: ["os", "system", *([[], []] if tag == "dataclass" else [[]])]}, []
+            )
 
 
 def loader_of(dataset=range(20), batch_size=4, shuffle=True, **options):
@@ -217,7 +219,7 @@ JSON = st.recursive(
     lambda inner: (
         st.lists(inner, max_size=4)
         | st.dictionaries(
-            st.sampled_from([*plain._DECODERS, "dict", "tuple", "object"]), inner, max_size=1
+            st.sampled_from([*json_codec._DECODERS, "dict", "tuple", "object"]), inner, max_size=1
         )
     ),
     max_leaves=8,
@@ -228,4 +230,4 @@ JSON = st.recursive(
 @given(JSON)
 def test_nonsense_with_a_right_checksum_is_refused(value):
     text = json.dumps(value)
-    refuse({**STATE, "position": f"{envelope._checksum(text)} {text}"}, "damaged")
+    refuse({**STATE, "position": f"{format_v1._checksum(text)} {text}"}, "damaged")

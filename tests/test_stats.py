@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import stoker
-from stoker.fetching.progress import private_cells
-from stoker.fetching.timing import Stopwatch, Timing
-from stoker.iteration.meter import Meter
+from stoker.engine.metrics import Metrics
+from stoker.fetch.timing import Stopwatch, Timing
+from stoker.fetch.worker_status import private_status
 
 PLACES = [{}, {"threads": 2}, {"num_workers": 2}, {"num_workers": 2, "schedule": "sample"}]
 
@@ -79,7 +79,7 @@ def test_a_streams_samples_are_counted():
 
 
 def test_the_slowest_are_bounded_and_listed_once():
-    meter = Meter()
+    meter = Metrics()
     for seconds in range(1000):
         meter.worked((0, 0), 1, 1, Timing(slowest=((seconds, seconds % 30),)), int)
     assert meter.slowest == [(seconds % 30, seconds) for seconds in range(999, 989, -1)]
@@ -87,7 +87,7 @@ def test_the_slowest_are_bounded_and_listed_once():
 
 @pytest.mark.parametrize(("seconds", "least", "most"), [(1e-6, 0.002, 0.02), (1e-3, 1, 1)])
 def test_quick_samples_are_seldom_timed(seconds, least, most):
-    stopwatch, timed = Stopwatch(private_cells(), watched=False), 0
+    stopwatch, timed = Stopwatch(private_status(), watched=False), 0
     for _ in range(5000):
         if stopwatch.times is not None:
             stopwatch.times += [(seconds, 0)] * 100

@@ -4,36 +4,99 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import reprlib
 import sys
 import warnings
 from collections.abc import Sequence
 from types import FrameType
+from typing import Literal
 
 from stoker.samplers import ranks
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_MOST_KEYS_SHOWN = 16
+_MAX_KEYS_SHOWN = 16
 
 log = logging.getLogger("stoker")
 log.addHandler(logging.NullHandler())
+
+Kind = Literal[
+    "stall",  # no progress for stall_warning seconds
+    "restart",  # a worker died or deadlocked, and was replaced
+    "error",  # on_error skipped or replaced a sample
+    "repeats",  # workers give the same records
+    "cursor",  # the sample schedule may lose or repeat a cursor's records
+    "history",  # samples depend on what their worker loaded before
+    "generator",  # workers make the same random draws
+    "shared-file",  # workers seek or write in one inherited file
+    "stale",  # workers read a value that the training process has changed
+    "short",  # an IterableDataset ended before its length
+    "set_epoch",  # a DistributedSampler repeats its order
+    "unsplit",  # every rank gets all the records
+    "order",  # a resumed sampler gives another order
+    "input",  # a reader left something out, or found it amiss
+    "checkpoint",  # a resume is not exact
+    "spawned",  # forked workers failed, so workers are spawned
+    "fewer",  # one worker loads, or the training process
+    "cores",  # the workers share one core
+    "seeding",  # per-sample seeds may disturb another thread's draws
+    "unchecked",  # a safety check could not run
+    "compatibility",  # a library's version is not supported in full
+]
+# A blanket warnings.filterwarnings("ignore") hides these, and no others: the data is still right.
+_ADVISORY: frozenset[Kind] = frozenset({"fewer", "cores", "seeding", "unchecked", "compatibility"})
 
 
 class StokerWarning(UserWarning):
     """Something in the data pipeline is probably wrong, stuck, or was worked around."""
 
     __module__ = "stoker"
+    kind: Kind | None = None
 
 
-def warn(message: str) -> None:
+def warn(message: str, kind: Kind = "input") -> None:
     """Warn from the first line on the stack that is not the loader's own."""
-    message = ranks.label() + message
-    log.info("%s", message)  # below WARNING, or a program that logs would show it twice
+    warning = StokerWarning(ranks.label() + message)
+    warning.kind = kind
+    log.info("%s", warning)  # below WARNING, or a program that logs would show it twice
     level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_back is not None and _is_loader_code(frame):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, StokerWarning, stacklevel=level)
+    frame = sys._getframe()
+    while frame.f_back is not None and _is_loader_code(frame):
+        frame = frame.f_back
+        level += 1
+    action = None if kind in _ADVISORY else _action_behind_blanket_ignore(warning, frame)
+    if action is None:
+        warnings.warn(warning, stacklevel=level)
+    elif action == "error":
+        raise warning
+    elif action != "ignore" and sys.stderr is not None:
+        location = frame.f_code.co_filename, frame.f_lineno
+        sys.stderr.write(warnings.formatwarning(warning, StokerWarning, *location))
+        sys.stderr.flush()
+
+
+def _action_behind_blanket_ignore(warning: StokerWarning, frame: FrameType) -> str | None:
+    """What to do if the first filter that matches ignores this without naming it, else None."""
+    module = str(frame.f_globals.get("__name__"))
+    is_ignored = False
+    for action, text, category, modules, line in warnings.filters:
+        if not issubclass(StokerWarning, category) or line not in (0, frame.f_lineno):
+            continue
+        if not (_matches(text, str(warning)) and _matches(modules, module)):
+            continue
+        # A pattern such as ".*" names no message in particular.
+        if category is StokerWarning or not _matches(text, ""):
+            return action if is_ignored else None
+        if action != "ignore" and not is_ignored:
+            return None
+        is_ignored = True
+    return "always" if is_ignored else None
+
+
+def _matches(pattern: re.Pattern[str] | str | None, text: str) -> bool:
+    if isinstance(pattern, str):  # as in Python's own default filters
+        return pattern == text
+    return pattern is None or pattern.match(text) is not None
 
 
 def _is_loader_code(frame: FrameType) -> bool:
@@ -97,8 +160,8 @@ def show(value: object) -> str:
 def name_samples(keys: Sequence[object]) -> str:
     if len(keys) == 1:
         return f"sample {show(keys[0])}"
-    names = ", ".join(show(key) for key in keys[:_MOST_KEYS_SHOWN])
-    rest = len(keys) - _MOST_KEYS_SHOWN
+    names = ", ".join(show(key) for key in keys[:_MAX_KEYS_SHOWN])
+    rest = len(keys) - _MAX_KEYS_SHOWN
     return f"samples {names}" + (f" and {rest} more" if rest > 0 else "")
 
 

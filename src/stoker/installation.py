@@ -9,9 +9,9 @@ import inspect
 import threading
 from typing import Any
 
-from stoker import options, torch_private
-from stoker.frameworks import accelerate, lightning, patching
-from stoker.iteration.record import Record
+from stoker import options
+from stoker.compat import accelerate, lightning, patching, torch_private
+from stoker.engine.loader_state import Record
 from stoker.loader import DataLoader
 
 TorchLoader: Any = DataLoader.__base__

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker import observation, options, torch_private
-from stoker.audit import bytecode
-from stoker.fetching.job import ErrorPolicy, Executor, Job, Threads
-from stoker.frameworks import accelerate, lightning
+from stoker import options
+from stoker.compat import accelerate, lightning, torch_private
+from stoker.engine import observation
+from stoker.fetch.spec import ErrorPolicy, Executor, FetchSpec, Threads
+from stoker.safety import bytecode
 from stoker.samplers import ranks
 from stoker.stats import Stats
 from stoker.system import cores
 
 if TYPE_CHECKING:
-    from stoker import engine
+    from stoker.engine import everything as engine
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
@@ -92,6 +93,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_limit: int | None = None,
         progress: bool = False,
         executor: Executor = "local",
+        audit: bool = True,
     ) -> None:
         if (imposed := options.imposed_workers(dataset, num_workers)) is not None:
             num_workers = imposed
@@ -110,13 +112,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             memory_limit=memory_limit,
             progress=progress,
             executor=executor,
+            audit=audit,
         )
         for name, value in self._options._asdict().items():
             if _is_ours(type(self), name):
                 setattr(self, name, value)
             else:
                 self._set_option(name, value)
-        from stoker import engine
+        from stoker.engine import everything as engine
 
         self._record = engine.Record()
         super().__init__(
@@ -175,7 +178,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             if not self.prefetch_factor:
                 raise AssertionError("prefetch_factor must be greater than 0 with workers")
         self._find_observer()
-        from stoker import engine
+        from stoker.engine import everything as engine
 
         iterator = engine.Iterator(self, self._settings(), self._record)
         self._record.iterators.add(iterator)
@@ -186,15 +189,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             super().check_worker_number_rationality()
 
     def _subject(self) -> engine.Subject:
-        from stoker import engine
+        from stoker.engine import everything as engine
 
         extra, observer = self._options, self._record.meter.observer
         batched = self.batch_sampler is not None
-        is_stream = isinstance(self.dataset, IterableDataset)
+        is_iterable = isinstance(self.dataset, IterableDataset)
         auto_workers = isinstance(self.num_workers, options.AutoWorkers)
-        by_default = auto_workers and not (extra.schedule or is_stream)
-        threads = 1 if is_stream else extra.threads
-        job = Job(
+        by_default = auto_workers and not (extra.schedule or is_iterable)
+        threads = 1 if is_iterable else extra.threads
+        spec = FetchSpec(
             dataset=self.dataset,
             collate_fn=self.collate_fn,
             worker_init_fn=self.worker_init_fn,
@@ -210,19 +213,19 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
         )
         sampler = self.batch_sampler if batched else self.sampler
-        sampling = engine.Sampling(
+        sampling = engine.SamplerInfo(
             sampler,
             self.generator,
             batched=batched,
-            stream=self.dataset if is_stream else None,
+            stream=self.dataset if is_iterable else None,
             baseline=self._record.keeper.baseline,
         )
         persistent = self.persistent_workers and self.num_workers > 0
         workers, transform = int(self.num_workers), extra.batch_transform
-        return engine.Subject(job, sampling, workers, auto_workers, persistent, transform)
+        return engine.Subject(spec, sampling, workers, auto_workers, persistent, transform)
 
     def _settings(self) -> engine.Settings:
-        from stoker import engine
+        from stoker.engine import everything as engine
 
         extra = self._options
         pin = engine.staging.will_pin(self.pin_memory, self.pin_memory_device)
@@ -257,7 +260,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if subject.persistent:
             self.close()
         saved = resumption.state.shape
-        if subject.auto_workers and saved.workers and not subject.job.by_sample:
+        if subject.auto_workers and saved.workers and not subject.spec.by_sample:
             self.num_workers = options.AutoWorkers(saved.workers)
 
     def _keeps_a_place(self) -> bool:

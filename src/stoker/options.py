@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 
-from stoker import torch_private
+from stoker.compat import torch_private
 from stoker.errors import show, warn
-from stoker.fetching.job import ErrorPolicy, Executor, Threads
-from stoker.fetching.progress import MOST_LANES
+from stoker.fetch.spec import ErrorPolicy, Executor, Threads
+from stoker.fetch.worker_status import MAX_SLOTS
 from stoker.system import cores
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -31,6 +31,7 @@ class Options(NamedTuple):
     memory_limit: int | None
     progress: bool
     executor: Executor
+    audit: bool
 
 
 class _Rule(NamedTuple):
@@ -39,7 +40,7 @@ class _Rule(NamedTuple):
     allows: Callable[[Any], bool]
 
 
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 _COUNT = _Rule("an integer of 0 or more", (numbers.Integral,), lambda value: value >= 0)
 _RULES = {
     "schedule": _Rule(
@@ -48,9 +49,9 @@ _RULES = {
         lambda value: value in (None, "batch", "sample"),
     ),
     "threads": _Rule(
-        f'"auto" or an integer from 1 to {MOST_LANES}',
+        f'"auto" or an integer from 1 to {MAX_SLOTS}',
         (numbers.Integral, str),
-        lambda value: value == "auto" if isinstance(value, str) else 1 <= value <= MOST_LANES,
+        lambda value: value == "auto" if isinstance(value, str) else 1 <= value <= MAX_SLOTS,
     ),
     "batch_transform": _Rule(
         "None or a callable", (object,), lambda value: value is None or callable(value)
@@ -71,6 +72,7 @@ _RULES = {
         lambda value: value is None or 1 <= value < float("inf"),
     ),
     "progress": _Rule("True or False", (bool,), lambda value: True),
+    "audit": _Rule("True or False", (bool,), lambda value: True),
     "executor": _Rule('"local" or "ray"', (str,), lambda value: value in ("local", "ray")),
 }
 # The values that an iterable dataset allows, where it does not allow all.
@@ -89,10 +91,10 @@ def resolve(name: str, value: Any) -> Any:
     if name == "num_workers" and isinstance(value, str):
         if value != "auto":  # TypeError is what torch raises for a string
             raise TypeError(f'num_workers must be an integer or "auto", but got {show(value)}')
-        return AutoWorkers(min(cores.available(), _MOST_WORKERS))
-    if name == "num_workers" and isinstance(value, int) and value > _MOST_WORKERS:
+        return AutoWorkers(min(cores.available(), _MAX_WORKERS))
+    if name == "num_workers" and isinstance(value, int) and value > _MAX_WORKERS:
         raise ValueError(
-            f"num_workers must be at most {_MOST_WORKERS}, but got num_workers={show(value)}. Each "
+            f"num_workers must be at most {_MAX_WORKERS}, but got num_workers={show(value)}. Each "
             "is a process: to overlap more reads, use threads=."
         )
     if name == "device" and value is not None:
@@ -139,7 +141,8 @@ def _warn_of_this_torch() -> None:
     warn(
         f"torch {torch.__version__} lacks {', '.join(torch_private.missing())}, which stoker "
         "needs, so torch's own loader serves the batches: with none of stoker's speed, repairs, "
-        "added arguments or checkpoints. Upgrade stoker, or use a torch that its README names."
+        "added arguments or checkpoints. Upgrade stoker, or use a torch that its README names.",
+        "compatibility",
     )
 
 

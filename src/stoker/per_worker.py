@@ -9,30 +9,30 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from stoker import torch_private
+from stoker.compat import torch_private
 from stoker.errors import show
-from stoker.fetching.copies import Copies
+from stoker.fetch.copies import PerThreadCopies
 from stoker.loader import DataLoader
 
 
 class _Shape(NamedTuple):
-    is_stream: bool
+    is_iterable: bool
     length: int | None
     reads_batches: bool
 
     @classmethod
     def of(cls, dataset: Any) -> _Shape:
-        is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
-        if is_stream and not hasattr(dataset, "__iter__"):
+        is_iterable = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        if is_iterable and not hasattr(dataset, "__iter__"):
             raise TypeError(f"PerWorker's factory must return a dataset, but gave {show(dataset)}")
         length = len(dataset) if hasattr(dataset, "__len__") else None
-        return cls(is_stream, length, bool(getattr(dataset, "__getitems__", None)))
+        return cls(is_iterable, length, bool(getattr(dataset, "__getitems__", None)))
 
 
 class _ShapeFinder(Dataset[Any]):
     """Builds a throwaway copy. In the training process it would leave threads and handles."""
 
-    def __init__(self, copies: Copies) -> None:
+    def __init__(self, copies: PerThreadCopies) -> None:
         self._copies = copies
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class _ShapeFinder(Dataset[Any]):
             return _Shape.of(self._copies.get())
 
 
-def _find_shape(copies: Copies) -> _Shape:
+def _find_shape(copies: PerThreadCopies) -> _Shape:
     if copies.existing() is not None or get_worker_info() is not None:
         return _Shape.of(copies.get())
     with DataLoader(
@@ -65,7 +65,7 @@ class PerWorker(Dataset[Any]):
     copy is built in a short-lived process.
     """
 
-    _copies: Copies
+    _copies: PerThreadCopies
     _shape: _Shape | None
 
     def __new__(cls, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PerWorker:
@@ -74,13 +74,13 @@ class PerWorker(Dataset[Any]):
                 "PerWorker's factory must be a class or function that makes the dataset, as in "
                 f"PerWorker(MyDataset, path), but got {show(factory)}"
             )
-        copies, shape = Copies(functools.partial(factory, *args, **kwargs)), None
+        copies, shape = PerThreadCopies(functools.partial(factory, *args, **kwargs)), None
         if isinstance(factory, type) and issubclass(factory, Dataset):
-            is_stream = issubclass(factory, IterableDataset)
+            is_iterable = issubclass(factory, IterableDataset)
         else:
             shape = _find_shape(copies)
-            is_stream = shape.is_stream
-        return _make(_PerWorkerStream if is_stream else cls, copies, shape)
+            is_iterable = shape.is_iterable
+        return _make(_PerWorkerStream if is_iterable else cls, copies, shape)
 
     def __init__(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         pass
@@ -128,7 +128,7 @@ class _PerWorkerStream(PerWorker, IterableDataset[Any]):
         return stream
 
 
-def _make(kind: type[PerWorker], copies: Copies, shape: _Shape | None) -> PerWorker:
+def _make(kind: type[PerWorker], copies: PerThreadCopies, shape: _Shape | None) -> PerWorker:
     dataset = object.__new__(kind)
     dataset._copies, dataset._shape = copies, shape
     return dataset

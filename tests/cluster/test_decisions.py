@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stoker.fetching.job import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.ray import payload
 from stoker.ray.actors import cpu_share, least_crowded
 from stoker.ray.host import merged
@@ -35,7 +35,7 @@ def test_shared_bytes_travel_once_and_gaps_not_at_all():
 
 
 def ship(dataset):
-    return payload.pack(Job(dataset, list, None, True, False, "raise", 0))
+    return payload.pack(FetchSpec(dataset, list, None, True, False, "raise", 0))
 
 
 def test_a_shared_tensor_is_not_unshared_in_silence():

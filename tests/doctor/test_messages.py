@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from stoker import DataLoader, observation
+from stoker import DataLoader
 from stoker.doctor.analysis import messages
 from stoker.doctor.inside.probe import _summary
 from stoker.doctor.records import Note
+from stoker.engine import observation
 from stoker.system import memory
 from tests.support.processes import isolated, linux_only
 

@@ -29,7 +29,7 @@ linux_only = pytest.mark.linux_only
 # A fork of this server is as clean as a new interpreter, without the seconds of importing torch.
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
-    ["torch", "stoker.engine", "stoker.per_worker", "hypothesis", "pytest"]
+    ["torch", "stoker.engine.iterator", "stoker.per_worker", "hypothesis", "pytest"]
 )
 
 

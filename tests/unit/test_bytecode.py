@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.audit.bytecode import ADVANCE, ARGUMENT, ITEM, LOOP, NEXT, STORE, read
+from stoker.safety.bytecode import ADVANCE, ARGUMENT, ITEM, LOOP, NEXT, STORE, read
 
 
 def reading(body):

@@ -2,7 +2,7 @@ import collections
 
 import pytest
 
-from stoker.scheduling.climber import Climber
+from stoker.scheduling.hill_climber import HillClimber
 
 
 def rate(count, cpu, latency, served):
@@ -11,7 +11,7 @@ def rate(count, cpu, latency, served):
 
 
 def climb(cpu, latency, served=1000, room=None, rounds=200, climber=None):
-    climber, counts = climber or Climber(1, 256, 4, stride=4), []
+    climber, counts = climber or HillClimber(1, 256, 4, stride=4), []
     for _ in range(rounds):
         speed = rate(climber.count, cpu, latency, served)
         counts.append(climber.observe(speed, speed * cpu, room))
@@ -39,7 +39,7 @@ def test_a_step_that_does_not_help_is_taken_back_and_seldom_tried_again(served):
 
 
 def test_it_finds_out_when_more_would_help_after_all():
-    climber = Climber(1, 256, 4, stride=4)
+    climber = HillClimber(1, 256, 4, stride=4)
     climb(1e-5, 0.01, served=1, climber=climber)
     assert climb(1e-5, 0.01, climber=climber, rounds=500)[-1] == 256
 
@@ -50,7 +50,7 @@ def test_it_keeps_within_its_limit_and_the_room():
 
 
 def test_a_reset_ends_a_trial():
-    climber = Climber(2, 256, 4, stride=4)
+    climber = HillClimber(2, 256, 4, stride=4)
     assert 2 < climber.observe(100, 0) <= 8 and climber.on_trial
     climber.reset_to(3)
     assert not climber.on_trial

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.resume.copying import copy_of
+from stoker.checkpoint.copying import copy_of
 
 
 @pytest.mark.parametrize("count", [3, 2000])

@@ -3,7 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from stoker.fetching import random_state, twisters
+from stoker.compat import rng_memory
+from stoker.fetch import rng_state
 
 
 @pytest.mark.parametrize("raw", [True, False], ids=["raw bytes", "unknown layout"])
@@ -18,10 +19,10 @@ from stoker.fetching import random_state, twisters
 )
 def test_a_mark_moves_with_each_draw_and_only_then(generator, draw, raw, monkeypatch):
     if not raw:
-        monkeypatch.setattr(twisters, "PYTHON_IS_READABLE", False)
-        monkeypatch.setattr(twisters, "NUMPY_IS_READABLE", False)
+        monkeypatch.setattr(rng_memory, "PYTHON_IS_READABLE", False)
+        monkeypatch.setattr(rng_memory, "NUMPY_IS_READABLE", False)
     for _ in range(4):
-        before = random_state.mark(generator)
-        assert random_state.mark(generator) == before
+        before = rng_state.mark(generator)
+        assert rng_state.mark(generator) == before
         draw()
-        assert random_state.mark(generator) != before
+        assert rng_state.mark(generator) != before

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from stoker.scheduling.tuner import MOST_WORKERS, Tuner
+from stoker.scheduling.worker_autotuner import MAX_WORKERS, WorkerAutotuner
 
 TICK = 0.02
 START_UP = 5  # ticks that are lost, and not measured, whenever workers are added
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
 
 def simulate(load, seconds=30, tuner=None, room=1000, threads=1):
     """The number of workers at each tick. Rounds vary by a few percent."""
-    tuner, draw = tuner or Tuner(load.cores), random.Random(0)
+    tuner, draw = tuner or WorkerAutotuner(load.cores), random.Random(0)
     counts, undelivered, luck = [], 0.0, 1.0
     while len(counts) < seconds / TICK:
         workers = tuner.workers
@@ -74,7 +74,7 @@ NOT_WAITING = [Workload(16, cpu, step=step) for cpu in (1e-4, 0.004) for step in
 
 @pytest.mark.parametrize("load", CPU_BOUND + LATENCY_BOUND + MIXED + NOT_WAITING, ids=str)
 def test_it_settles_within_five_seconds_at_nine_tenths_of_the_best_fixed_count(load):
-    best = max(map(load.rate, range(1, max(MOST_WORKERS, load.cores) + 1)))
+    best = max(map(load.rate, range(1, max(MAX_WORKERS, load.cores) + 1)))
     assert load.rate(settled(simulate(load))) >= 0.9 * best
 
 
@@ -89,51 +89,55 @@ def test_workers_are_given_back_when_the_loop_is_not_waiting(load):
 
 
 def test_they_are_taken_again_when_it_waits():
-    tuner = Tuner(16)
+    tuner = WorkerAutotuner(16)
     assert simulate(Workload(16, 1e-4, step=0.1), 5, tuner)[-1] == 1
     assert settled(simulate(Workload(16, 0.01), tuner=tuner)) >= 15
 
 
 def test_workers_added_for_cold_storage_go_once_the_cores_are_the_limit():
-    tuner = Tuner(2)
+    tuner = WorkerAutotuner(2)
     assert simulate(Workload(2, 1e-4, 0.1), 5, tuner)[-1] > 16
     assert settled(simulate(Workload(2, 0.005), tuner=tuner)) <= 8
 
 
 def test_it_keeps_within_the_memory_and_a_cap():
-    load, tuner = Workload(2, 1e-4, 0.1), Tuner(2)
+    load, tuner = Workload(2, 1e-4, 0.1), WorkerAutotuner(2)
     assert max(simulate(load, room=5)) == 5
     tuner.cap_at(3)
     assert max(simulate(load, tuner=tuner)) == 3
 
 
 def test_it_decides_nothing_before_any_work_is_done():
-    tuner = Tuner(4)
+    tuner = WorkerAutotuner(4)
     tuner.elapsed(60, waiting=True)
     assert not tuner.round_is_over
 
 
 def test_the_last_idle_cores_are_left_to_threads_that_adapt():
-    assert max(simulate(Workload(4, 0.004, 0.002), tuner=Tuner(4, threads_adapt=True))) == 4
-    assert max(simulate(Workload(4, 0.004, 0.05), tuner=Tuner(4, threads_adapt=True))) > 16
+    assert (
+        max(simulate(Workload(4, 0.004, 0.002), tuner=WorkerAutotuner(4, threads_adapt=True))) == 4
+    )
+    assert (
+        max(simulate(Workload(4, 0.004, 0.05), tuner=WorkerAutotuner(4, threads_adapt=True))) > 16
+    )
 
 
 @pytest.mark.parametrize(("room", "expected"), [(1000, 8), (6, 6)])
 def test_workers_with_many_threads_settle_at_two_to_a_core(room, expected):
-    tuner = Tuner(4, threads_adapt=True)
+    tuner = WorkerAutotuner(4, threads_adapt=True)
     counts = simulate(Workload(4, 0.004, 0.001), tuner=tuner, room=room, threads=100)
     assert set(counts[SETTLED:]) == {expected}
 
 
 def test_workers_on_slow_samples_count_as_employed_before_they_report():
-    tuner = Tuner(2)
+    tuner = WorkerAutotuner(2)
     tuner.worked(100, 0.25, 0.01)
     tuner.elapsed(0.4, waiting=True, occupied=2)
     assert tuner.round_is_over and tuner.decide(room=64) == 16
 
 
 def test_workers_wait_for_threads_that_are_still_multiplying():
-    tuner, counts = Tuner(2, threads_adapt=True), []
+    tuner, counts = WorkerAutotuner(2, threads_adapt=True), []
     for threads in (64, 64):
         tuner.worked(100 * tuner.workers, 0.4 * tuner.workers, 0.05)
         tuner.elapsed(0.4, waiting=True, occupied=tuner.workers)

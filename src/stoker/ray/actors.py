@@ -36,8 +36,8 @@ class Actor:
         self._handle = _host_class().options(num_cpus=share, scheduling_strategy=strategy).remote()
         _live_actors.add(self)
 
-    def send(self, commands: Sequence[Any], job: Any = None) -> Future[None]:
-        return _future(self._handle.send.remote(next(self._call_numbers), commands, job))
+    def send(self, commands: Sequence[Any], spec: Any = None) -> Future[None]:
+        return _future(self._handle.send.remote(next(self._call_numbers), commands, spec))
 
     def poll(self) -> Future[list[Any]]:
         return _future(self._handle.poll.remote())

@@ -19,18 +19,18 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stoker import reports
-from stoker.fetching.progress import FIRST_LANE, LANES, Activity, Phase
+from stoker.fetch import reports
+from stoker.fetch.worker_status import FIRST_SLOT, SLOTS, Activity, Phase
+from stoker.pool.handle import Death
+from stoker.pool.probes import Coroner, DeadlockProof
+from stoker.pool.process import WorkerProcess
 from stoker.ray import messages, session, worker_main
 from stoker.ray.wakeup import WakeupPipe
 from stoker.system import lifeline, memory
 from stoker.transport.channel import wait_for
 from stoker.transport.packing import Span
 from stoker.transport.slab import Bytes, Lease, Slab, SlabId
-from stoker.workers.messages import Created, Forget, Grant, Load, SlabUse
-from stoker.workers.probes import Coroner, DeadlockProof
-from stoker.workers.process import WorkerProcess
-from stoker.workers.worker import Death
+from stoker.worker.protocol import Created, Forget, Grant, Load, SlabUse
 
 _SLABS = 2  # one is filled while the other is sent; they pass from worker to worker
 _MAX_POLL_SECONDS = 5.0  # seconds; an actor that is asked to exit waits for its calls
@@ -55,9 +55,9 @@ class Host:
         self._wakeup = WakeupPipe()
         threading.Thread(target=self._work, name="stoker-host", daemon=True).start()
 
-    def send(self, number: int, commands: Sequence[Any], job: Bytes | None = None) -> None:
+    def send(self, number: int, commands: Sequence[Any], spec: Bytes | None = None) -> None:
         """Queue commands for the worker. Calls are numbered, as Ray may run them in any order."""
-        self._inbound[number] = commands, job
+        self._inbound[number] = commands, spec
         self._wakeup.wake()
 
     def poll(self) -> list[Any]:
@@ -83,7 +83,7 @@ class Host:
                 self._step()
             except BaseException:
                 cause = f"Its Ray actor failed.\n{traceback.format_exc()}"
-                death = Death("cannot go on", cause, hopeless=True)
+                death = Death("cannot go on", cause, fatal=True)
                 self._publish(messages.Ended(death, None, {}))
                 return
 
@@ -94,12 +94,12 @@ class Host:
             self._hosted = None
         self._wakeup.clear()
         while self._next_call in self._inbound:
-            commands, job = self._inbound.pop(self._next_call)
+            commands, spec = self._inbound.pop(self._next_call)
             self._next_call += 1
             for command in commands:
-                if isinstance(command, messages.Start) and job is not None:
+                if isinstance(command, messages.Start) and spec is not None:
                     self._hosted = _HostedWorker(
-                        command, job, self._node, self._slabs, self._publish
+                        command, spec, self._node, self._slabs, self._publish
                     )
                 elif self._hosted is not None:
                     self._hosted.handle(command)
@@ -113,7 +113,7 @@ class _HostedWorker:
     def __init__(
         self,
         start: messages.Start,
-        job: Bytes,
+        spec: Bytes,
         node: tuple[str, str],
         slabs: dict[SlabId, Slab],
         publish: Callable[[object], int],
@@ -132,14 +132,14 @@ class _HostedWorker:
         self._next_report = 0.0
         self._next_memory_report = 0.0
         self._stopping = False
-        self._payload = worker_main.JobPayload(job, start.env, node[1])
+        self._payload = worker_main.JobPayload(spec, start.env, node[1])
         method = "fork" if sys.platform == "linux" else "spawn"
         if method == "fork":
             start.env.import_libraries()
             start.env.match_blas()
         gc.disable()  # until the child has frozen what it inherits
         try:
-            self._worker = WorkerProcess(method, start.identity, self._payload, worker_main.main)
+            self._worker = WorkerProcess(method, start.setup, self._payload, worker_main.main)
         finally:
             gc.enable()
         publish(messages.Started(self._worker.pid, *node))
@@ -210,7 +210,7 @@ class _HostedWorker:
             slab = self._slabs[opaque.slab.slab]
             slab.reserved = opaque.slab.reserved
             pieces = [(s.offset, Lease(slab.mapping(), *s).array()) for s in merged(opaque.spans)]
-        self._report(messages.Progress(self._cells(), moving=True))
+        self._report(messages.Progress(self._status(), moving=True))
         number = self._publish(messages.Delivery(opaque.message, pieces, time.monotonic()))
         if opaque.slab is not None:
             self._lent.append((number, opaque.slab))
@@ -223,7 +223,7 @@ class _HostedWorker:
         activity = worker.activity()
         now = time.monotonic()
         self._next_check = now + messages.CHECK_INTERVAL
-        progress = messages.Progress(self._cells(), moving=activity != self._activity)
+        progress = messages.Progress(self._status(), moving=activity != self._activity)
         if progress.moving or self._open_tasks <= 0:
             self._activity = activity
             self._proof = None
@@ -241,8 +241,8 @@ class _HostedWorker:
         self._next_report = time.monotonic() + messages.PROGRESS_INTERVAL
         self._publish(progress)
 
-    def _cells(self) -> bytes:
-        return bytes(self._worker.cells[: FIRST_LANE + 2 * self._worker.cells[LANES]])
+    def _status(self) -> bytes:
+        return bytes(self._worker.status[: FIRST_SLOT + 2 * self._worker.status[SLOTS]])
 
     def _end(self) -> None:
         worker = self._worker
@@ -250,7 +250,7 @@ class _HostedWorker:
         if not self._stopping and worker.process.exitcode in (-9, -15):  # SIGKILL, SIGTERM
             # If the whole node is going down, that is reported first, and no sample is blamed.
             time.sleep(_NODE_LOSS_GRACE)
-        self._report(messages.Progress(self._cells()))
+        self._report(messages.Progress(self._status()))
         worker.dispose()
         lifeline.kill(self._children)
         while len(self._slabs) > _SLABS:

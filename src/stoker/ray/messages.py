@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from stoker.pool.handle import Death
 from stoker.ray.payload import ProcessEnv
 from stoker.transport.slab import Bytes
-from stoker.workers.arguments import Identity
-from stoker.workers.worker import Death
+from stoker.worker.arguments import WorkerSetup
 
 CHECK_INTERVAL = 0.1  # seconds between a host's checks of its worker
 PROGRESS_INTERVAL = 1.0  # between reports of a worker that makes progress: each costs milliseconds
@@ -19,7 +19,7 @@ PROGRESS_INTERVAL = 1.0  # between reports of a worker that makes progress: each
 class Start(NamedTuple):
     """Start a worker. The pickled job comes along. Its last message is an Ended."""
 
-    identity: Identity
+    setup: WorkerSetup
     env: ProcessEnv
 
 
@@ -67,7 +67,7 @@ class Started(NamedTuple):
 class Progress(NamedTuple):
     """A copy of the worker's status, with what the host has found out about it."""
 
-    cells: bytes  # without the lanes that are not in use
+    status: bytes  # without the lanes that are not in use
     moving: bool = False  # when that ends, the next check reports it
     deadlocked: bool = False
     suspended: bool = False

@@ -19,30 +19,32 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from stoker import errors, torch_private
-from stoker.audit import graph, provisions
-from stoker.audit.rules import BUILD_PER_WORKER
+from stoker import errors
+from stoker.compat import torch_private
 from stoker.errors import add_note, warn
-from stoker.fetching import diagnosis, random_state
-from stoker.fetching.job import Job
+from stoker.fetch import diagnosis, rng_state
+from stoker.fetch.spec import FetchSpec
+from stoker.inspect import graph
+from stoker.safety import provisions
+from stoker.safety.rules import BUILD_PER_WORKER
 from stoker.transport import by_value, packing
 from stoker.transport.slab import Bytes
-from stoker.workers.payload import MemoryReader
+from stoker.worker.payload import MemoryReader
 
 _PACKAGE = os.path.dirname(errors.__file__) + os.sep
 
 
-def pack(job: Job) -> tuple[Bytes, list[str]]:
+def pack(spec: FetchSpec) -> tuple[Bytes, list[str]]:
     """The pickle, and the installed libraries that loading it will import."""
-    named = [entry for entry in provisions.named_globals(job) if _can_pickle(entry)]
+    named = [entry for entry in provisions.named_globals(spec) if _can_pickle(entry)]
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     try:
-        pickler.dump(job)
+        pickler.dump(spec)
     except MemoryError:
         raise
     except Exception as error:
-        culprit = (diagnosis.innermost_refused(job, "", _attempt) or "").lstrip(". ")
+        culprit = (diagnosis.innermost_refused(spec, "", _attempt) or "").lstrip(". ")
         raise TypeError(
             f"With executor='ray' the dataset, collate_fn and worker_init_fn reach the workers as "
             f"a pickle, but {culprit}, which cannot be pickled ({error}).\nFix: {BUILD_PER_WORKER}"
@@ -51,17 +53,18 @@ def pack(job: Job) -> tuple[Bytes, list[str]]:
         warn(
             "The dataset holds a tensor in shared memory. With executor='ray' each worker gets a "
             "copy when it starts, so later writes are not seen elsewhere.\nFix: If it is only "
-            "read, hold a clone() of it. Otherwise send the changing values in the sampler's keys."
+            "read, hold a clone() of it. Otherwise send the changing values in the sampler's keys.",
+            "stale",
         )
     pickler.dump(named)
     pickler.dump(dict(pickler.by_value))
     return np.frombuffer(stream.getbuffer(), np.uint8), _libraries(pickler.modules)
 
 
-def unpack(data: Bytes, address: str) -> Job:
+def unpack(data: Bytes, address: str) -> FetchSpec:
     unpickler = pickle.Unpickler(io.BufferedReader(MemoryReader(data.data)))
     try:
-        job: Job = unpickler.load()
+        spec: FetchSpec = unpickler.load()
         for module, name, value in unpickler.load():
             if module != "__main__":  # whose functions bring their globals along
                 setattr(importlib.import_module(module), name, value)
@@ -73,7 +76,7 @@ def unpack(data: Bytes, address: str) -> Job:
         )
         raise
     by_value.remember_received(unpickler.load())
-    return job
+    return spec
 
 
 def self_contained(order: packing.Packed) -> packing.Packed:
@@ -116,7 +119,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
             return by_value.reduce_code(value)
-        if reduced := random_state.reduce_global(value):
+        if reduced := rng_state.reduce_global(value):
             return reduced
         # torch's own reduction would copy a whole storage for each of its views.
         if type(value) is torch.TypedStorage and torch_private.untyped(value).device.type == "cpu":

@@ -6,13 +6,13 @@ import contextlib
 import weakref
 from collections.abc import Collection, Sequence
 
-from stoker.fetching.job import Job
+from stoker.fetch.spec import FetchSpec
+from stoker.pool.handle import Worker
 from stoker.ray import actors, messages, payload, session
 from stoker.ray.actors import Actor
 from stoker.ray.payload import ProcessEnv
 from stoker.ray.remote_worker import RemoteWorker
-from stoker.workers.arguments import Identity
-from stoker.workers.worker import Worker
+from stoker.worker.arguments import WorkerSetup
 
 _all_idle: weakref.WeakSet[IdleActors] = weakref.WeakSet()
 
@@ -57,29 +57,29 @@ def _kill_all(idle: list[Actor]) -> None:
 class ActorPool:
     """Starts one iterator's workers in Ray actors, and takes the actors back afterwards."""
 
-    def __init__(self, job: Job, idle: IdleActors) -> None:
+    def __init__(self, spec: FetchSpec, idle: IdleActors) -> None:
         session.import_ray()
-        self._job = job
+        self._spec = spec
         self._idle = idle
         self._free: list[Actor] = []
         self._suspects: set[str | None] = set()  # nodes on which an actor was lost
 
-    def start(self, identities: Sequence[Identity]) -> list[Worker]:
-        data, libraries = payload.pack(self._job)
+    def start(self, setups: Sequence[WorkerSetup]) -> list[Worker]:
+        data, libraries = payload.pack(self._spec)
         self._session = session.connect()
         self._session.check_reachable()
         self._env = ProcessEnv.capture(
             libraries,
-            caps_blas=self._job.caps_native_threads,
+            caps_blas=self._spec.caps_native_threads,
             ray_sends_code=self._session.sends_code,
         )
-        self._job_reference = session.import_ray().put(data)
+        self._spec_reference = session.import_ray().put(data)
         started: list[Worker] = []
         try:
-            self._free += self._idle.take(len(identities))
-            self._free += actors.create(self._session, len(identities) - len(self._free))
-            for identity in identities:
-                started.append(self._start_worker(self._free.pop(), identity))
+            self._free += self._idle.take(len(setups))
+            self._free += actors.create(self._session, len(setups) - len(self._free))
+            for setup in setups:
+                started.append(self._start_worker(self._free.pop(), setup))
         except BaseException:
             for worker in started:
                 worker.dispose()
@@ -87,9 +87,9 @@ class ActorPool:
             raise
         return started
 
-    def add(self, identities: Sequence[Identity]) -> list[Worker]:
+    def add(self, setups: Sequence[WorkerSetup]) -> list[Worker]:
         self._session.check_reachable()
-        return [self._start_worker(self._find_actor(), identity) for identity in identities]
+        return [self._start_worker(self._find_actor(), setup) for setup in setups]
 
     def _find_actor(self) -> Actor:
         self._free = self._free or self._idle.take(1, avoiding=self._suspects)
@@ -99,9 +99,9 @@ class ActorPool:
             else actors.create_unreserved(self._session, self._suspects)
         )
 
-    def _start_worker(self, actor: Actor, identity: Identity) -> Worker:
-        start = messages.Start(identity, self._env)
-        return RemoteWorker(actor, start, self._job_reference, self._release)
+    def _start_worker(self, actor: Actor, setup: WorkerSetup) -> Worker:
+        start = messages.Start(setup, self._env)
+        return RemoteWorker(actor, start, self._spec_reference, self._release)
 
     def _release(self, actor: Actor, is_free: bool) -> None:
         if is_free:
@@ -111,7 +111,7 @@ class ActorPool:
             actor.kill()
 
     def close(self, *, keep: bool) -> None:
-        self._job_reference = None
+        self._spec_reference = None
         while keep and self._free:
             self._idle.put(self._free.pop())
         _kill_all(self._free)

@@ -21,20 +21,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from stoker.failure import Failure
-from stoker.fetching import progress
-from stoker.fetching.progress import Activity, Stopped
+from stoker.fetch import worker_status
+from stoker.fetch.failure import Failure
+from stoker.fetch.worker_status import Activity, Stopped
+from stoker.pool.handle import Death
+from stoker.pool.probes import Coroner
 from stoker.ray import messages, payload
 from stoker.ray.actors import Actor
 from stoker.ray.session import import_ray
 from stoker.ray.wakeup import WakeupPipe
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel, Delivery, wait_for
-from stoker.workers import signals
-from stoker.workers.inbox import Inbox
-from stoker.workers.messages import Allow, Forget, Grant, Load, Result, SlabUse
-from stoker.workers.probes import Coroner
-from stoker.workers.worker import Death
+from stoker.worker import signals
+from stoker.worker.inbox import Inbox
+from stoker.worker.protocol import Allow, Forget, Grant, Load, Result, SlabUse
 
 _LIVENESS_INTERVAL = 1.0  # seconds
 _REPLY_TIMEOUT = 3.0
@@ -46,7 +46,7 @@ _NODE_REQUIREMENTS = (
 
 def _forwarded(message: Any) -> messages.Forward:
     if isinstance(message, Load):
-        message = message._replace(order=payload.self_contained(message.order))
+        message = message._replace(request=payload.self_contained(message.request))
     return messages.Forward(message)
 
 
@@ -71,8 +71,8 @@ class Relay:
     Other threads read its attributes, and call `send` and `abandon`.
     """
 
-    def __init__(self, actor: Actor, channel: Channel, start: messages.Start, job: Any) -> None:
-        self.cells = progress.private_cells()
+    def __init__(self, actor: Actor, channel: Channel, start: messages.Start, spec: Any) -> None:
+        self.status = worker_status.private_status()
         self.process_info: messages.Started | None = None
         self.progress = messages.Progress(b"")
         self.private_bytes: int | None = None
@@ -83,15 +83,15 @@ class Relay:
         self.done = threading.Event()
         self._actor = actor
         self._channel = _ForwardingChannel(channel, self._send_to_host)
-        self._inbox = Inbox(self._channel, progress.private_cells())
+        self._inbox = Inbox(self._channel, worker_status.private_status())
         self._wakeup = WakeupPipe()
         self._outgoing: deque[Any] = deque()
         self._errors: deque[BaseException] = deque()
         self._clock_offset = math.inf  # of this machine's monotonic clock over the host's
         self._hung_up = False
         self._abandoned = False
-        name = f"stoker-relay-{start.identity.id}"
-        threading.Thread(target=self._run, args=(start, job), name=name, daemon=True).start()
+        name = f"stoker-relay-{start.setup.id}"
+        threading.Thread(target=self._run, args=(start, spec), name=name, daemon=True).start()
 
     def send(self, command: object) -> None:
         self._outgoing.append(command)
@@ -101,9 +101,9 @@ class Relay:
         self._abandoned = True
         self._wakeup.wake()
 
-    def _run(self, start: messages.Start, job: Any) -> None:
+    def _run(self, start: messages.Start, spec: Any) -> None:
         try:
-            self._send_to_host([start], job)
+            self._send_to_host([start], spec)
             self._loop()
         except BaseException as error:
             self.death = self._explain(error)
@@ -144,9 +144,9 @@ class Relay:
         if not self._actor.session.is_open:
             raise Stopped
 
-    def _send_to_host(self, commands: list[Any], job: Any = None) -> None:
+    def _send_to_host(self, commands: list[Any], spec: Any = None) -> None:
         self._check_session()
-        self._actor.send(commands, job).add_done_callback(self._note_error)
+        self._actor.send(commands, spec).add_done_callback(self._note_error)
 
     def _note_error(self, call: Future[None]) -> None:
         if (error := call.exception()) is not None:
@@ -167,7 +167,7 @@ class Relay:
             if isinstance(item, messages.Delivery):
                 self._unless_hung_up(self._deliver, item)
             elif isinstance(item, messages.Progress):
-                self.cells[: len(item.cells) // 8] = memoryview(item.cells).cast("q")
+                self.status[: len(item.status) // 8] = memoryview(item.status).cast("q")
                 self.progress = item
             elif isinstance(item, messages.Started):
                 self.process_info = item
@@ -182,7 +182,7 @@ class Relay:
                 _cache_sources(item.sources)
                 self.death = item.death
                 self.exit_code = item.exit_code
-                self.host_is_free = not item.death.hopeless
+                self.host_is_free = not item.death.fatal
         items.clear()  # which lets go of the object store's copy
         return reply
 
@@ -217,7 +217,7 @@ class Relay:
         kinds = import_ray().exceptions
         if not self._actor.session.is_open:
             cause = "ray.shutdown() was called. Close the loader first."
-            return Death("has lost its cluster", cause, hopeless=True)
+            return Death("has lost its cluster", cause, fatal=True)
         # A call also raises when its node's object store has just gone.
         raised = isinstance(error, kinds.RayTaskError) and not self._actor.has_started
         if (
@@ -225,11 +225,11 @@ class Relay:
             or isinstance(error, kinds.RuntimeEnvSetupError)
             or getattr(error, "actor_init_failed", False)
         ):
-            return Death("cannot start", f"{_NODE_REQUIREMENTS}\n{error}", hopeless=True)
+            return Death("cannot start", f"{_NODE_REQUIREMENTS}\n{error}", fatal=True)
         if isinstance(error, kinds.RayError):
             return self.loss("Ray says: " + " ".join(str(error).split()))
         trace = "".join(traceback.format_exception(error))
-        return Death("cannot go on", f"Its results cannot be taken in.\n{trace}", hopeless=True)
+        return Death("cannot go on", f"Its results cannot be taken in.\n{trace}", fatal=True)
 
     def loss(self, reason: str) -> Death:
         cause = f"Its node went down or ran out of memory, or the actor was killed. {reason}"
@@ -273,7 +273,7 @@ class RemoteWorker:
     in_native_code = False  # matters only for workers forked from the training process
 
     def __init__(
-        self, actor: Actor, start: messages.Start, job: Any, on_end: Callable[[Actor, bool], None]
+        self, actor: Actor, start: messages.Start, spec: Any, on_end: Callable[[Actor, bool], None]
     ) -> None:
         """`on_end` gets the actor back, and learns whether it can host another worker."""
         self.started = time.monotonic()
@@ -281,9 +281,9 @@ class RemoteWorker:
         self._on_end = on_end
         self._answers = True
         self.channel, theirs = Channel.pair()
-        self._relay = Relay(actor, theirs, start, job)
+        self._relay = Relay(actor, theirs, start, spec)
         self.process = RemoteProcess(self._relay)
-        self.cells = self._relay.cells
+        self.status = self._relay.status
         self.spare_sigterm(signals.script_handles_sigterm())
 
     @property
@@ -320,7 +320,7 @@ class RemoteWorker:
         return self._relay.progress.suspended
 
     def activity(self) -> Activity:
-        return progress.activity(self.cells)
+        return worker_status.activity(self.status)
 
     def deadlock_proof(self) -> RemoteWorker:
         return self

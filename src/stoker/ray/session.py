@@ -54,7 +54,7 @@ def import_ray() -> Any:
 class Session:
     """One connection to Ray, from `ray.init()` to `ray.shutdown()`."""
 
-    identity: tuple[str, str]
+    setup: tuple[str, str]
     pid: int
     is_own_cluster: bool
     _failed_at: float = -math.inf
@@ -62,7 +62,7 @@ class Session:
     @property
     def is_open(self) -> bool:
         """Whether it still is. Ask before each use of Ray, which would else start a cluster."""
-        return self.pid == os.getpid() and _identity() == self.identity
+        return self.pid == os.getpid() and _setup() == self.setup
 
     @property
     def sends_code(self) -> bool:
@@ -90,7 +90,7 @@ class Session:
             _check_answers(ray.get_runtime_context().gcs_address)
 
 
-def _identity() -> tuple[str, str] | None:
+def _setup() -> tuple[str, str] | None:
     ray = import_ray()
     if not ray.is_initialized():
         return None
@@ -112,9 +112,9 @@ def connect() -> Session:
             is_new = not ray.is_initialized()
             if is_new:
                 _initialise(address)
-            identity = _identity()
-            assert identity is not None
-            _latest = Session(identity, os.getpid(), is_new and address == "local")
+            setup = _setup()
+            assert setup is not None
+            _latest = Session(setup, os.getpid(), is_new and address == "local")
         return _latest
 
 

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stoker.fetching.job import Job
+from stoker.fetch.spec import FetchSpec
 from stoker.ray import payload
 from stoker.ray.payload import ProcessEnv
 from stoker.system import procfs
@@ -17,10 +17,10 @@ from stoker.system.shared_file import SharedFile
 from stoker.transport import packing
 from stoker.transport.channel import Channel
 from stoker.transport.slab import Bytes
-from stoker.workers import serve
-from stoker.workers.arguments import Identity, Wiring
-from stoker.workers.messages import Created, Result, SlabUse
-from stoker.workers.payload import Parcel
+from stoker.worker.arguments import WorkerChannels, WorkerSetup
+from stoker.worker.main import run_worker
+from stoker.worker.payload import PickledSpec
+from stoker.worker.protocol import Created, Result, SlabUse
 
 _CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
 
@@ -34,7 +34,7 @@ class OpaqueMessage(NamedTuple):
     spans: Sequence[packing.Span] = ()
 
 
-class JobPayload(Parcel):
+class JobPayload(PickledSpec):
     """The pickled job from the training process, with the environment to unpickle it in."""
 
     def __init__(self, data: Bytes, env: ProcessEnv, address: str) -> None:
@@ -42,12 +42,12 @@ class JobPayload(Parcel):
         self._env = env
         self._address = address
 
-    def open(self) -> Job:
+    def open(self) -> FetchSpec:
         self._env.apply()
-        job = payload.unpack(self._data, self._address)
+        spec = payload.unpack(self._data, self._address)
         if not procfs.was_forked():
             self._env.match_blas()
-        return job
+        return spec
 
 
 class _OpaqueChannel(Channel):
@@ -63,7 +63,7 @@ class _OpaqueChannel(Channel):
         super().post(message, file)
 
 
-def main(identity: Identity, wiring: Wiring, job: JobPayload) -> None:
+def main(setup: WorkerSetup, channels: WorkerChannels, spec: JobPayload) -> None:
     gc.freeze()  # Ray's objects must never be finalised here, where its threads are missing
     gc.enable()
     # Ray's handlers would turn every crash into an abort.
@@ -71,5 +71,5 @@ def main(identity: Identity, wiring: Wiring, job: JobPayload) -> None:
     for name in _CRASH_SIGNALS:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
-    channel = _OpaqueChannel(wiring.channel.detach())
-    serve.main(identity, dataclasses.replace(wiring, channel=channel), job)
+    channel = _OpaqueChannel(channels.channel.detach())
+    run_worker(setup, dataclasses.replace(channels, channel=channel), spec)

@@ -21,7 +21,7 @@ class RankSampler(Sampler[int]):
     """Any process can work out any rank's order, from any place, for any number of ranks.
 
     That lets a checkpoint be a few numbers, and what is left of an epoch be dealt out anew.
-    `stoker.resume` does so through the methods below, which have underscores only to keep them out
+    A checkpoint does so through the methods below, which have underscores only to keep them out
     of the public samplers' surface.
     """
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import deque
 
-_SHORTEST_PART = 0.004  # seconds; below this the messages cost more than splitting gains
-_SHORTEST_PER_WORKER = 0.0015  # since one process answers them all
-_SHORTEST_PER_CROWDING = 0.007  # for each further worker on a core, all paying for messages
-_LONGEST_PART = 0.05
+_MIN_PART = 0.004  # seconds; below this the messages cost more than splitting gains
+_MIN_PER_WORKER = 0.0015  # since one process answers them all
+_MIN_PER_CROWDING = 0.007  # for each further worker on a core, all paying for messages
+_MAX_PART = 0.05
 _SOCKET_BYTES_PER_SECOND = 5e8
-_MOST_SPENT_ON_SENDING = 0.1
+_MAX_SPENT_ON_SENDING = 0.1
 
 
 class Splitter:
@@ -25,7 +25,7 @@ class Splitter:
         """`sent_bytes` is what a part had to send besides the rows that it wrote in place."""
         self._costs.append(seconds / max(1, samples))
         self._cost = sorted(self._costs)[len(self._costs) // 2]  # a straggler is not the rule
-        if sent_bytes / _SOCKET_BYTES_PER_SECOND > _MOST_SPENT_ON_SENDING * max(seconds, 0.002):
+        if sent_bytes / _SOCKET_BYTES_PER_SECOND > _MAX_SPENT_ON_SENDING * max(seconds, 0.002):
             self.splits = False
 
     def stepped(self, seconds: float) -> None:
@@ -37,12 +37,12 @@ class Splitter:
         parts = workers
         if self._cost is not None:
             seconds = self._cost * batch_size
-            crowding = (workers / self._cores - 1) * _SHORTEST_PER_CROWDING
-            shortest = max(_SHORTEST_PART, workers * _SHORTEST_PER_WORKER, crowding)
+            crowding = (workers / self._cores - 1) * _MIN_PER_CROWDING
+            shortest = max(_MIN_PART, workers * _MIN_PER_WORKER, crowding)
             if seconds < workers * shortest:
                 parts = max(1, int(seconds / shortest))
             else:
-                parts *= math.ceil(seconds / workers / max(_LONGEST_PART, 2 * shortest))
+                parts *= math.ceil(seconds / workers / max(_MAX_PART, 2 * shortest))
         return math.ceil(batch_size / parts)
 
     def wants_more(self, tasks: int, samples: int, *, loop_is_waiting: bool) -> bool:
@@ -54,4 +54,4 @@ class Splitter:
         if tasks < 2 or self._cost is None:
             return tasks < 2
         away = 0.0 if loop_is_waiting else 2 * max(self._steps)
-        return samples * self._cost < away + _SHORTEST_PART
+        return samples * self._cost < away + _MIN_PART

@@ -21,7 +21,7 @@ _FUTEX_COMMAND = 127
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FORKED_WITHOUT_EXEC = 0x40
 _STACK_READ = 1024
-_MOST_LOOKS = 40
+_MAX_LOOKS = 40
 _BYSTANDER = "stoker-sampler"
 
 
@@ -212,7 +212,7 @@ def has_native_thread_in(code: Iterable[range]) -> bool:
     pythons = {str(thread.native_id) for thread in threading.enumerate()}
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError, ValueError, IndexError):
-            for _ in range(0 if task.name in pythons else _MOST_LOOKS):
+            for _ in range(0 if task.name in pythons else _MAX_LOOKS):
                 fields = (task / "syscall").read_text().split()
                 if fields != ["running"]:
                     with open("/proc/self/mem", "rb", buffering=0) as memory:

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker import torch_private
-from stoker.plain_tensors import is_plain
+from stoker.compat import torch_private
+from stoker.compat.plain_tensors import is_plain
 from stoker.transport import by_value, sparse
 from stoker.transport.arena import Arena
 from stoker.transport.slab import LEND_FROM, Bytes
 
 # A longer pickle goes through the slab, lest it fill the socket and hold up its worker.
-_LONGEST_INLINE = 80 << 10
+_MAX_INLINE = 80 << 10
 
 _NUMPY_TYPES: dict[torch.dtype, str] = {
     getattr(torch, name): np.dtype(name).str
@@ -56,7 +56,7 @@ def pack(value: object, arena: Arena | None = None) -> Packed:
 
     stream = io.BytesIO()
     _Packer(stream, 5, buffer_callback=stays_in_pickle).dump(value)
-    if stream.tell() > _LONGEST_INLINE and arena is not None:
+    if stream.tell() > _MAX_INLINE and arena is not None:
         data = np.frombuffer(stream.getbuffer(), np.uint8)
         return Packed(None, [*spans, Span(arena.place(data), data.size)])
     return Packed(stream.getvalue(), spans)

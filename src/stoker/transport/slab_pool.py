@@ -19,7 +19,7 @@ from stoker.transport.slab import LEND_FROM, Bytes, Lease, Slab
 
 # Each loan costs a descriptor and a mapping. Past this many more than the window holds, batches
 # are copied out instead.
-_MOST_LOANS = 16
+_MAX_LOANS = 16
 # A loan that outlives this many later ones is being kept, so its unused parts are given back.
 _USUAL_LOAN_AGE = 3
 
@@ -110,7 +110,7 @@ class SlabPool(ForkAware):
         _record(loan)
         # A field that is small beside the others would, if kept, hold on to all of the slab.
         smallest = max(LEND_FROM, max(size for _, size in spans) // 16)
-        may_lend = reusable and len(self._loans) < _MOST_LOANS + self.window
+        may_lend = reusable and len(self._loans) < _MAX_LOANS + self.window
         contents = [
             loan.lend(span)
             if may_lend and span.size >= smallest

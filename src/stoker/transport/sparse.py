@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stoker import torch_private
+from stoker.compat import torch_private
 
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)

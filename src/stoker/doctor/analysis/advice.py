@@ -132,7 +132,7 @@ def _for_a_hang(case: Case) -> Iterator[Finding]:
     subject, loader = case.subject, case.subject.loader
     proven = hangs.proven(subject)
     if case.hangs:  # the loader's own reports come with their cause
-        from stoker import reports  # which imports torch
+        from stoker.fetch import reports  # which imports torch
 
         frames = case.hangs[0].frames
         stack: Any = [

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from stoker.audit import bytecode, graph, inspection
-from stoker.audit.rules import cursors, thread_safety
-from stoker.audit.scene import Scene
 from stoker.doctor import places
 from stoker.doctor.records import Frame, Function, Loader
-from stoker.fetching.job import Job
+from stoker.fetch.spec import FetchSpec
+from stoker.inspect import graph
 from stoker.options import AutoWorkers
+from stoker.safety import audit, bytecode
+from stoker.safety.analysis import DatasetAnalysis
+from stoker.safety.rules import cursors, thread_safety
 from stoker.samplers import ranks
 from stoker.system import cores, procfs
 
@@ -27,9 +28,11 @@ _WRITING = frozenset(
 _POOLS = {"OpenCV": "/cv2", "OpenMP": "/libgomp"}
 
 
-def job_of(loader: Any) -> Job:
+def job_of(loader: Any) -> FetchSpec:
     batched = loader.batch_sampler is not None
-    return Job(loader.dataset, loader.collate_fn, loader.worker_init_fn, batched, False, "raise", 0)
+    return FetchSpec(
+        loader.dataset, loader.collate_fn, loader.worker_init_fn, batched, False, "raise", 0
+    )
 
 
 def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
@@ -48,7 +51,7 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
         "executor": options.executor,
     }
     length = None
-    if not job.is_stream:  # len() of a loader of a stream switches on a warning
+    if not job.is_iterable:  # len() of a loader of a stream switches on a warning
         with graph.best_effort():
             length = len(loader.batch_sampler if job.batched else loader.sampler)
     found = Loader(
@@ -60,11 +63,11 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
         arguments,
         length,
         cores.available(),
-        job.is_stream,
+        job.is_iterable,
         side_effect="its code could not be read",
     )
     with graph.best_effort():
-        scene = Scene(job)
+        scene = DatasetAnalysis(job)
         found = found._replace(
             splits_itself=scene.code_names("get_worker_info") or not graph.is_users(type(dataset)),
             stateful=_why_stateful(scene),
@@ -82,25 +85,25 @@ def _needs_workers(loader: Any) -> bool:
     return any(given) or loader.persistent_workers or loader.prefetch_factor not in (None, 2)
 
 
-def _why_stateful(scene: Scene) -> str:
-    if (hazard := inspection.inspect(scene.job, 2, forking=True).hazard) is not None:
+def _why_stateful(scene: DatasetAnalysis) -> str:
+    if (hazard := audit.inspect(scene.spec, 2, forking=True).hazard) is not None:
         return hazard.problem
-    if scene.job.is_stream:
+    if scene.spec.is_iterable:
         return ""
     if cursors.steps_through_something(scene):
         return "__getitem__ takes what is next, whatever its index"
-    for touch in (touch for reader in scene.readers for touch in reader.trace.touches.values()):
-        if bytecode.ADVANCE in touch.verbs:
+    for touch in (touch for reader in scene.datasets for touch in reader.trace.uses.values()):
+        if bytecode.ADVANCE in touch.methods_called:
             return f"reading a sample changes {touch.label}"
     return ""
 
 
-def _side_effect(scene: Scene) -> str:
+def _side_effect(scene: DatasetAnalysis) -> str:
     for trace in scene.traces:
         if calls := sorted(_WRITING.intersection(n for code in trace.codes for n in code.co_names)):
             return f"its code calls {calls[0]}()"
-        for touch in trace.touches.values():
-            if graph.package_of(type(touch.value)) == "multiprocessing" and touch.verbs:
+        for touch in trace.uses.values():
+            if graph.package_of(type(touch.value)) == "multiprocessing" and touch.methods_called:
                 return f"it shares {touch.label} with other processes"
     return ""
 
@@ -113,7 +116,7 @@ def _running_pools() -> tuple[str, ...]:
     )
 
 
-def _functions(scene: Scene) -> tuple[Function, ...]:
+def _functions(scene: DatasetAnalysis) -> tuple[Function, ...]:
     """Those that surely run come first."""
     codes = [code for trace in scene.traces for code in trace.codes]
     codes += [node.value.__code__ for node in scene.of_type(types.FunctionType)]

@@ -19,13 +19,13 @@ from typing import Any, NoReturn
 import psutil
 from torch.utils.data import get_worker_info
 
-from stoker import observation
 from stoker.doctor import places
 from stoker.doctor.folder import CALL_SLOTS, CALLS, DONE, TRYING, Folder
 from stoker.doctor.inside import description, stacks, station, trials
 from stoker.doctor.inside.sampler import Watch
 from stoker.doctor.inside.vitals import Nurse
 from stoker.doctor.records import Call, Crash, Frame, Joined, Made, Note, Work
+from stoker.engine import observation
 from stoker.loader import DataLoader
 
 _SLOWEST_KEPT = 3

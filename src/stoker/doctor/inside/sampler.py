@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from stoker.doctor.inside import stacks
 from stoker.doctor.records import Frame, Stage, Tick
-from stoker.fetching import progress
-from stoker.fetching.lanes import TaskLanes
-from stoker.fetching.progress import Phase
+from stoker.fetch import worker_status
+from stoker.fetch.executors import AsyncExecutor
+from stoker.fetch.worker_status import Phase
 from stoker.system import procfs
 
 Frames = dict[int, FrameType]
@@ -91,10 +91,10 @@ class Watch:
     def look(self, threads: Frames, now: float, seconds: float, process_cpu: float) -> list[Tick]:
         """Stacks are read first: each system call lets the other threads move on."""
         cells, clock = self.cells, self.clock
-        stage = None if cells is None else _STAGES.get(cells[progress.PHASE])
-        task = 0 if cells is None else cells[progress.TASK]
+        stage = None if cells is None else _STAGES.get(cells[worker_status.PHASE])
+        task = 0 if cells is None else cells[worker_status.TASK]
         frames, boundary = stacks.below_loader(threads.get(clock.thread))
-        position = 0 if cells is None else cells[progress.POSITION]
+        position = 0 if cells is None else cells[worker_status.POSITION]
         is_loaders_own = on_other_threads = False
         if stage is None:
             if self.worker is not None or boundary is None:  # idle, or back in its loop
@@ -103,7 +103,7 @@ class Watch:
             stage = "receive" if is_loaders_own or stacks.is_copying(boundary) else "loop"
         stage = "start" if self.starting else stage
         sights = [_Sight(stage, position, frames, boundary)]
-        if lanes := [] if cells is None else progress.in_flight(cells):
+        if lanes := [] if cells is None else worker_status.in_flight(cells):
             sights, on_other_threads = self._lanes(threads, lanes, boundary), True
         elif stacks.waits_for_pool(frames) and not is_loaders_own:
             helpers = self._helpers(threads) or [[]]
@@ -155,7 +155,9 @@ class Watch:
         runner = stacks.local_of_loader(fetching, "lanes")
         sights = []
         for position, thread in lanes[:_MOST_THREADS]:
-            awaiting = runner.suspended_frames(position) if isinstance(runner, TaskLanes) else []
+            awaiting = (
+                runner.suspended_frames(position) if isinstance(runner, AsyncExecutor) else []
+            )
             if awaiting:
                 sights.append(
                     _Sight("sample", position, stacks.of_suspended(awaiting), awaiting[0])

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from stoker.audit.trace import TRANSFORMING
 from stoker.doctor import places
 from stoker.doctor.records import Frame
 from stoker.errors import show
+from stoker.safety.usage import TRANSFORMING
 
 _MOST_FRAMES = 64
 _COPYING = tuple(

@@ -24,17 +24,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker import native_pools, observation, options
-from stoker.audit import inspection
+from stoker import options
 from stoker.doctor.analysis import diagnosis, plans
 from stoker.doctor.analysis.plans import Plan
 from stoker.doctor.folder import Folder
 from stoker.doctor.inside import description, guard
 from stoker.doctor.records import Ending, Trial
-from stoker.fetching.job import Job
+from stoker.engine import observation
+from stoker.fetch.spec import FetchSpec
 from stoker.loader import DataLoader
-from stoker.system import cores
-from stoker.workers import launcher
+from stoker.pool import launch
+from stoker.safety import audit
+from stoker.system import cores, native_pools
 
 _MOST_LOADERS = 2
 _LOOK_AT_MACHINE = 0.1  # seconds
@@ -51,7 +52,7 @@ class Recipe:
     """Enough to make a loader again. The loader itself would keep its workers alive."""
 
     loader: str
-    job: Job
+    job: FetchSpec
     keys: Iterable[Any]
     arguments: dict[str, Any]
 
@@ -86,7 +87,7 @@ def run(folder: Folder, recipes: list[Recipe], *, stopped: bool) -> None:
 
 
 def _in_a_fork(recipe: Recipe, plan: Plan, changes: dict[str, Any], seed: int) -> Trial:
-    repairs = inspection.inspect(recipe.job, 2, forking=True).repairs
+    repairs = audit.inspect(recipe.job, 2, forking=True).repairs
     reader, writer = os.pipe()
     with open(reader, "rb") as answer:
         with open(writer, "wb") as reply:
@@ -151,7 +152,7 @@ def _build(recipe: Recipe, changes: dict[str, Any], count: int) -> DataLoader[An
     if not arguments["num_workers"]:
         arguments.pop("prefetch_factor", None)
     keys, start = _FirstKeys(recipe.keys, count), job.worker_init_fn
-    if launcher.default_method(arguments.get("multiprocessing_context")) != "fork":
+    if launch.default_method(arguments.get("multiprocessing_context")) != "fork":
         start = functools.partial(guard.guarded_start, start)
     arguments |= {"batch_sampler": keys} if job.batched else {"sampler": keys, "batch_size": None}
     return DataLoader(job.dataset, collate_fn=job.collate_fn, worker_init_fn=start, **arguments)

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from stoker.audit import graph
 from stoker.doctor.records import Holding, Vitals
+from stoker.inspect import graph
 from stoker.system import procfs
 
 _SHARE_OF_TIME = 0.02  # for the readings that cost milliseconds

@@ -1,0 +1,149 @@
+"""Lightning keeps a loader's class and arguments, but not always its place.
+
+It saves a stream's state after reading a batch ahead. It loads a state before it has given the
+sampler its epoch, even if it is about to start another epoch, and not at all from a checkpoint
+taken at an epoch's end. So the states are held back until the first step after the checkpoint.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+from stoker.compat.patching import Original, after_import, is_stokers, wrap
+from stoker.errors import warn
+
+_STATES = "combined_loader"
+
+_unhooked = {"lightning.pytorch", "pytorch_lightning"}
+
+
+def install() -> None:
+    for package in list(_unhooked):
+        after_import(f"{package}.loops", lambda _: hook_if_imported())
+
+
+def hook_if_imported() -> None:
+    for package in list(_unhooked):
+        fit_loop = getattr(sys.modules.get(f"{package}.loops.fit_loop"), "_FitLoop", None)
+        if hasattr(fit_loop, "_load_combined_loader_states"):
+            _unhooked.discard(package)
+            loops = sys.modules[f"{package}.loops"]
+            wrap(fit_loop, "on_save_checkpoint", _save)
+            wrap(fit_loop, "_load_combined_loader_states", _hold_back)
+            wrap(loops._TrainingEpochLoop, "on_run_start", _start_epoch)
+            wrap(loops.fetchers._DataFetcher, "__next__", _fetch)
+
+
+def drop_wrong_record(loader: Any, stokers_class: type) -> None:
+    """Lightning records the arguments of the loader classes that exist when it calls a hook.
+
+    If stoker's is first imported inside the hook, those are the ones that it passed to torch's.
+    With no record, Lightning rebuilds the loader from its attributes.
+    """
+    if "__pl_saved_args" in vars(loader) and "__old__init__" not in vars(stokers_class):
+        for name in [name for name in vars(loader) if name.startswith("__pl_saved_")]:
+            del vars(loader)[name]
+
+
+def _all_stokers(combined: Any) -> bool:
+    return combined is not None and all(map(is_stokers, combined.flattened))
+
+
+def _fetch(fetch: Original, fetcher: Any) -> Any:
+    combined = fetcher.combined_loader
+    is_training = combined._mode != "sequential"
+    if fetcher.length is None and is_training and any(map(is_stokers, combined.flattened)):
+        fetcher._stoker_states_before = [
+            loader.state_dict() for loader in combined.flattened if is_stokers(loader)
+        ]
+    return fetch(fetcher)
+
+
+def _save(save: Original, loop: Any) -> Any:
+    saved, fetcher = save(loop), loop._data_fetcher
+    if held := getattr(loop, "_stoker_held", None):
+        saved[_STATES] = held
+    elif _all_stokers(loop._combined_loader) and loop.epoch_loop._num_ready_batches_reached():
+        saved[_STATES] = [_state_after_epoch(loader) for loader in loop._combined_loader.flattened]
+    elif getattr(fetcher, "batches", None) and hasattr(fetcher, "_stoker_states_before"):
+        before = iter(fetcher._stoker_states_before)
+        stateful = filter(_is_stateful, fetcher.combined_loader.flattened)
+        saved[_STATES] = [
+            next(before) if is_stokers(loader) else state
+            for loader, state in zip(stateful, saved[_STATES], strict=True)
+        ]
+    return saved
+
+
+def _state_after_epoch(loader: Any) -> Any:
+    """Lightning counts batches and never asks for one more, so the loader sees no end."""
+    keeper = loader._record.keeper
+    mark = keeper.bookmark
+    keeper.bookmark = mark and dataclasses.replace(mark, finished=True)
+    try:
+        return loader.state_dict()
+    finally:
+        keeper.bookmark = mark
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _hold_back(load: Original, loop: Any) -> None:
+    if loop._combined_loader_states_to_load and _all_stokers(loop._combined_loader):
+        loop._stoker_held, loop._combined_loader_states_to_load = (
+            loop._combined_loader_states_to_load,
+            [],
+        )
+    else:
+        load(loop)
+
+
+def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
+    fit_loop, combined = loop.trainer.fit_loop, fetcher.combined_loader
+    held = getattr(fit_loop, "_stoker_held", None)
+    if not held:
+        start(loop, fetcher)
+        return
+    if getattr(loop, "restarted_on_train_batch_end", False) and loop.batch_progress.is_last_batch:
+        loop.batch_progress.reset_on_run()  # Lightning does so only if it knows the length
+    if loop._num_ready_batches_reached():
+        start(loop, fetcher)
+        fetcher.batches, fetcher.done = [], True  # it has only to end the epoch that it resumes
+        return
+    done = loop.batch_progress.current.ready
+    fit_loop._stoker_held = None
+    iterator = combined._iterator
+    if done:
+        combined._load_state_dicts(held)
+    else:
+        _load_between_epochs(combined, held)
+    start(loop, fetcher)
+    if combined._iterator is iterator:  # made before the states were loaded
+        iter(fetcher)
+        fetcher.fetched += done
+
+
+def _load_between_epochs(combined: Any, states: list[Any]) -> None:
+    samplings = [loader._subject().sampling for loader in combined.flattened]
+    set_already = [sampling.epochs() for sampling in samplings]
+    try:
+        combined._load_state_dicts(states)
+    except (ValueError, RuntimeError) as error:
+        # Going on with other data is fine here, as it is with torch's loader: no place is lost.
+        warn(
+            f"The checkpoint's loader state is not used, and a new epoch starts. {error}",
+            "checkpoint",
+        )
+        return
+    for loader, state in zip(combined.flattened, states, strict=True):
+        if state.get("batches"):  # its epoch was stopped early, and Lightning does not go back
+            iter(loader)
+    for sampling, epochs in zip(samplings, set_already, strict=True):
+        loaded = sampling.epochs()
+        sampling.set_epochs(
+            {key: at for key, at in epochs.items() if key[1] != "seed" and at > loaded.get(key, 0)}
+        )

@@ -1,0 +1,1 @@
+"""Finds what a dataset holds, without reading or running its code."""

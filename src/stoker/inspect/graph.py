@@ -1,0 +1,284 @@
+"""A bounded walk over what a dataset can reach. It runs none of the dataset's code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import itertools
+import logging
+import os
+import sys
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.errors import show
+from stoker.fetch.copies import PerThreadCopies
+
+# Bounds the work, at some 2 us a step. A count and not a time, so that every walk finds the same.
+_MAX_STEPS = 12_000
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_FEW = 8  # a container no longer than this is always read whole
+_SHORT = 64
+_PROBES = 16
+_MAX_TYPES_SCANNED = 2000  # in a worker, each item looked at is a page copied
+
+ATOMS = (str, bytes, int, float, bool, complex, type(None), range)
+_ATOM_IDS = frozenset(map(id, ATOMS))  # a metaclass can make its classes unhashable
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_DATA = (types.ModuleType, np.ndarray, np.generic, torch.Tensor, PurePath, logging.Logger)
+_MEMOISED = type(functools.cache(id))
+_SIGNS_OF_LIFE = ("close", "release", "shutdown", "random", "manual_seed", "__next__", "__call__")
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "numpy", "pandas", "scipy", "PIL", "pyarrow", "h5py"),
+    *("datasets", "transformers", "albumentations", "pydantic", "lightning", "pytorch_lightning"),
+    *("requests", "urllib3", "httpx", "httpcore", "botocore", "boto3", "fsspec", "redis"),
+    *("stoker", "_pytest"),
+}
+
+
+class Node(NamedTuple):
+    value: Any
+    parent: Node | None
+    step: str | tuple[Any]  # ".attribute", (key,), or the name of a root or a variable
+    held: bool  # by the dataset, through attributes and items only
+
+    @property
+    def path(self) -> str:
+        steps = []
+        for node in (self, *self.ancestors()):
+            steps.append(f"[{show(node.step[0])}]" if isinstance(node.step, tuple) else node.step)
+            if not steps[-1].startswith((".", "[")):
+                break
+        return "".join(reversed(steps)).replace("._copies.copy", "")
+
+    def ancestors(self) -> Iterator[Node]:
+        node = self.parent
+        while node is not None:
+            yield node
+            node = node.parent
+
+
+def best_effort() -> contextlib.suppress:
+    """Objects are endlessly odd, and a look at one must never be what stops a loader."""
+    return contextlib.suppress(Exception)
+
+
+def is_atom(value: object) -> bool:
+    return id(type(value)) in _ATOM_IDS
+
+
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """isinstance that does not ask a proxy for its __class__."""
+    return issubclass(type(value), kinds)
+
+
+def package_of(definition: Any) -> str:
+    return str(getattr(definition, "__module__", None)).partition(".")[0]
+
+
+def is_users(definition: Any) -> bool:
+    """Whether a class or function is worth reading: not from Python or a large known library."""
+    return not _is_library(package_of(definition))
+
+
+def is_users_module(value: Any) -> bool:
+    """Of modules, only those that are not installed: any other may be of any size."""
+    return is_a(value, types.ModuleType) and not _is_installed(value)
+
+
+@functools.cache
+def _is_library(package: str) -> bool:
+    """The name is not enough: many projects have a `datasets` of their own."""
+    known = package in _LIBRARIES and package != "__main__"
+    return known and (package == "stoker" or _is_installed(sys.modules.get(package)))
+
+
+def _is_installed(module: Any) -> bool:
+    found = attributes(module)
+    places = [found["__file__"]] if found.get("__file__") else found.get("__path__", ())
+    place = next(iter(places), None)
+    if place is None:  # built in, unless it was made at run time
+        return module is None or found.get("__spec__") is not None
+    return (
+        place.startswith(_STANDARD_LIBRARY) or "site-packages" in place or "dist-packages" in place
+    )
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Instance attributes, from __dict__ and __slots__."""
+    try:
+        base = threading.local if is_a(value, threading.local) else object
+        found = base.__getattribute__(value, "__dict__")
+    except AttributeError:
+        found = {}
+    slotted = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+    found = dict(found) if is_a(found, dict) else {}
+    for kind in slotted:
+        for name, member in vars(kind).items():
+            if is_a(member, types.MemberDescriptorType):
+                try:
+                    found[name] = member.__get__(value)
+                except AttributeError:
+                    continue
+    return found
+
+
+def variables(function: types.FunctionType) -> dict[str, Any]:
+    """The closed-over variables of a function and, for the user's, the globals that it names."""
+    found = {}
+    if is_users(function):
+        scope = function.__globals__
+        found = {name: scope[name] for name in _names(function.__code__) if name in scope}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:
+            continue
+    for alias, module in list(found.items()):
+        if is_users_module(module):
+            named = {*_names(function.__code__)} & vars(module).keys()
+            found.update({f"{alias}.{name}": vars(module)[name] for name in sorted(named)})
+    return found
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def walk(roots: dict[str, Any], *, with_copies: bool = False) -> list[Node]:
+    """The objects reached, nearest first, once each. Plain data is left out."""
+    nodes = [Node(v, None, name, name == "dataset") for name, v in roots.items() if v is not None]
+    seen = {id(node.value) for node in nodes}
+    explorer = _Explorer(with_copies)
+    for node in nodes:  # grows as it is read
+        with best_effort():
+            for step, child in explorer.children(node.value):
+                explorer.steps += 1
+                if explorer.steps > _MAX_STEPS:
+                    return nodes
+                if id(child) not in seen and not _is_inert(child):
+                    seen.add(id(child))
+                    named = isinstance(step, str) and (step[0] != "." or step == ".__class__")
+                    nodes.append(Node(child, node, step, node.held and not named))
+    return nodes
+
+
+def _is_inert(value: Any) -> bool:
+    if is_atom(value) or is_a(value, _DATA):
+        return True
+    kind = type(value)
+    if kind is dict or kind is OrderedDict or kind is list or kind is set:
+        return not value
+    # A Pillow image holds a file only until it is loaded.
+    return package_of(kind) == "PIL" and attributes(value).get("fp") is None
+
+
+class _Explorer:
+    def __init__(self, with_copies: bool) -> None:
+        self._with_copies = with_copies
+        self.steps = 0
+
+    def children(self, value: Any) -> Iterator[tuple[str | tuple[Any], Any]]:
+        if is_a(value, type):
+            for kind in filter(is_users, value.__mro__):
+                yield from ((f".{name}", member) for name, member in list(vars(kind).items()))
+        elif is_a(value, types.FunctionType):
+            yield from variables(value).items()
+            yield ".__defaults__", value.__defaults__
+        elif is_a(value, (types.MethodType, types.BuiltinMethodType)):
+            yield ".__self__", value.__self__
+            yield ".__func__", getattr(value, "__func__", None)
+        elif is_a(value, (staticmethod, classmethod, property)):
+            yield ".__func__", value.fget if is_a(value, property) else value.__func__
+        elif is_a(value, functools.partial):
+            yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+        elif is_a(value, _MEMOISED):
+            yield from ((".cache", held) for held in gc.get_referents(value))
+        elif is_a(value, PerThreadCopies):
+            # A copy made in the training process is nothing that workers inherit.
+            yield ".copy", value.existing() if self._with_copies else None
+            yield ".arguments", value.arguments
+        elif is_a(value, types.GeneratorType):
+            yield from value.gi_frame.f_locals.items() if value.gi_frame else ()
+        elif not is_a(value, threading.Thread):
+            if is_a(value, CONTAINERS):
+                yield from (((key,), item) for key, item in self._items_worth_a_look(value))
+            for name, item in attributes(value).items():
+                if not _is_inert(item):
+                    yield f".{name}", item
+            if is_users(type(value)):
+                yield ".__class__", type(value)
+
+    def _items_worth_a_look(self, container: Any) -> Iterable[tuple[Any, Any]]:
+        """Most containers hold records. One is read whole only if it holds something live."""
+        length = size(container)
+        if length <= _FEW:
+            return list(_items(container))
+        examples: list[Any] = []
+        if length <= _MAX_TYPES_SCANNED:  # one of each type
+            self.steps += length // 64
+            values = list(dict.values(container) if is_a(container, dict) else _values(container))
+            examples += dict(zip(map(id, map(type, values)), values, strict=True)).values()
+        probes = [item for _, item in probe(container)]
+        examples += probes if length > _SHORT or is_a(container, dict) else probes[-2:]
+        if not any(self._holds_something_live(item, 3) for item in examples):
+            return ()
+        live = (pair for pair in _items(container) if not is_atom(pair[1]))
+        return list(itertools.islice(live, _MAX_STEPS))
+
+    def _holds_something_live(self, value: Any, depth: int) -> bool:
+        """Whether a value is, or soon leads to, a handle, a dataset, a transform or a generator."""
+        if _is_inert(value):
+            return False
+        self.steps += 1
+        if is_a(value, CONTAINERS):
+            inner = [item for _, item in itertools.islice(_items(value), _FEW)]
+            inner = inner if is_a(value, (dict, tuple)) else inner[:2]
+        elif is_a(value, torch.utils.data.Dataset) or any(
+            name in vars(kind) for kind in type(value).__mro__ for name in _SIGNS_OF_LIFE
+        ):
+            return True
+        else:
+            inner = list(attributes(value).values())
+        return depth > 0 and any(self._holds_something_live(item, depth - 1) for item in inner)
+
+
+def _base(container: Any) -> Any:
+    """Its methods are used, since a subclass's may do anything."""
+    return next(kind for kind in CONTAINERS if is_a(container, kind))
+
+
+def size(container: Any) -> int:
+    return int(_base(container).__len__(container))
+
+
+def _values(container: Any) -> Iterable[Any]:
+    values: Iterable[Any] = _base(container).__iter__(container)
+    return values
+
+
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return dict.items(container) if is_a(container, dict) else enumerate(_values(container))
+
+
+def probe(container: Any) -> list[tuple[Any, Any]]:
+    """The keys and items of a short container, or some from all over a long one."""
+    base, length = _base(container), size(container)
+    if length > _SHORT and base in (list, tuple):
+        places = [place * (length - 1) // (_PROBES - 1) for place in range(_PROBES)]
+        return [(place, base.__getitem__(container, place)) for place in places]
+    found = list(itertools.islice(_items(container), _SHORT if length <= _SHORT else _PROBES))
+    if length > _SHORT and base is dict:
+        found.append(next(reversed(dict.items(container))))
+    return found

@@ -1,0 +1,251 @@
+"""What a worker process runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import multiprocessing
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker.compat import torch_private
+from stoker.errors import add_note, name_samples
+from stoker.fetch import diagnosis, reports, rng_state, worker_status
+from stoker.fetch.failure import Failure
+from stoker.fetch.fetcher import FetchContext, Fetcher
+from stoker.fetch.iterable import IterableFetcher, StreamPosition, StreamStep
+from stoker.fetch.map_style import MapFetcher
+from stoker.fetch.spec import BatchRequest, EndOfStream
+from stoker.fetch.worker_status import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
+from stoker.safety import provisions
+from stoker.safety.analysis import DatasetAnalysis
+from stoker.safety.monitor import WorkerMonitor
+from stoker.system import lifeline, memory, native_pools
+from stoker.transport import packing
+from stoker.transport.arena import Arena
+from stoker.transport.channel import Channel
+from stoker.transport.slab import LEND_FROM
+from stoker.worker import signals
+from stoker.worker.arguments import Forked, WorkerChannels, WorkerSetup
+from stoker.worker.inbox import Inbox
+from stoker.worker.payload import PickledSpec
+from stoker.worker.protocol import Load, Result, SlabUse
+
+_QUICK_BATCH = 0.02  # seconds
+
+
+def run_worker(setup: WorkerSetup, channels: WorkerChannels, source: Forked | PickledSpec) -> None:
+    if isinstance(source, Forked):
+        # The parent's garbage must never be finalised here: a video decoder's would hang.
+        gc.freeze()
+        if source.collector_was_on:
+            gc.enable()
+    status = channels.status_buffer.status
+    channels.status_buffer.file.close()
+    with contextlib.suppress(Stopped):
+        try:
+            server = _Server(setup, channels.channel, status)
+            signals.install(status, channels.stack_pipe.connection.fileno(), server.awaiting_stack)
+            status[PHASE] = Phase.STARTING
+            lifeline.hold(channels.lifeline, functools.partial(status.__setitem__, HELPER_THREAD))
+            multiprocessing.current_process().daemon = False  # so that datasets may start children
+            memory.tune_allocator()
+            server.run(source)
+        finally:
+            status[STOP] = signals.FINISHED
+
+
+class _Server:
+    def __init__(self, setup: WorkerSetup, channel: Channel, status: memoryview) -> None:
+        self._setup = setup
+        self._channel = channel
+        self._status = status
+        self._inbox = Inbox(channel, status)
+        self._place = f"in DataLoader worker process {setup.id}"
+        self._arena: Arena | None = None
+        self._broken: Failure | None = None  # answers every task, if start-up failed
+        self._stream_failure: Failure | None = None  # answers the next task
+
+    def run(self, source: Forked | PickledSpec) -> None:
+        try:
+            self._start(source)
+        except Stopped:
+            raise
+        except BaseException as error:
+            stage = "worker_init_fn" if self._status[PHASE] == Phase.WORKER_INIT else "start-up"
+            self._broken = self._capture(error, f"{self._place}, during {stage}")
+        else:
+            self._start_epoch(self._setup.heritage.stream)
+        last_seconds = _QUICK_BATCH
+        while not self._status[STOP]:
+            self._status[PHASE] = Phase.IDLE
+            work = self._inbox.next_work()
+            if isinstance(work, Load):
+                self._status[TASK] = work.task
+                with memory.rarer_collections(wanted=last_seconds < _QUICK_BATCH):
+                    result = self._answer(work)
+                last_seconds = result.seconds
+                self._status[PHASE] = Phase.IDLE
+                self._channel.send(result)
+            elif self._broken is None:
+                self._start_epoch()
+
+    def _start(self, source: Forked | PickledSpec) -> None:
+        setup = self._setup
+        if isinstance(source, Forked):
+            spec = source.spec
+            for repair in source.repairs:
+                repair.run()
+        else:
+            spec = source.open()
+            gc.freeze()
+        native_pools.cap(forked=isinstance(source, Forked), blas=spec.caps_native_threads)
+        torch_private.redirect_shared_storage(self._allocate_for_collate)
+        rng_state.seed_worker(setup.base_seed, setup.id)
+        seed = setup.base_seed + setup.id
+        torch_private.set_worker_info(setup.id, setup.workers, seed, spec.dataset)
+        if spec.worker_hook is not None:
+            spec.worker_hook(setup.id, self._status)
+        build_copies = provisions.copy_builder(spec)
+        build_copies()
+        self._status[PHASE] = Phase.WORKER_INIT
+        if spec.worker_init_fn is not None:
+            spec.worker_init_fn(setup.id)
+        self._status[PHASE] = Phase.STARTING
+        analysis = DatasetAnalysis(spec, loads_here=True)
+        self._monitor = WorkerMonitor(analysis, setup.heritage.late_generators)
+        self._rng_tracker = rng_state.RngTracker(self._monitor.generators)
+        if not spec.by_sample:
+            self._rng_tracker.changes()  # only what loading moves need be sent, and saved
+        if setup.heritage.stream is None:
+            self._rng_tracker.restore(setup.heritage.rng_states)
+        kind = IterableFetcher if spec.is_iterable else MapFetcher
+        seeder = provisions.make_seeder(analysis) if spec.by_sample else None
+        self._remembers_draws = seeder is None
+        self._fetcher: Fetcher = kind(
+            spec,
+            FetchContext(
+                self._status,
+                self._place,
+                setup.id,
+                self._allocate,
+                self._inbox.open_batch,
+                seeder,
+                build_copies,
+                self._monitor.observe,
+                first_threads=setup.threads,
+                generators=self._rng_tracker.generators,
+            ),
+        )
+
+    def awaiting_stack(self) -> str:
+        """A suspended coroutine's frames, in the form of faulthandler's dump."""
+        activity = worker_status.activity(self._status)
+        frames = self._fetcher.suspended_frames(activity.position) if activity.thread else []
+        lines = [
+            f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
+            for frame in reversed(frames)
+        ]
+        return "\n".join([reports.AWAITING, *lines, ""]) if lines else ""
+
+    def _start_epoch(self, place: StreamPosition | None = None) -> None:
+        self._stream_failure = None
+        try:
+            if place is not None and isinstance(self._fetcher, IterableFetcher):
+                self._fetcher.resume(place, self._setup.heritage.rng_states)
+            else:
+                self._fetcher.start_epoch()
+        except Stopped:
+            raise
+        except BaseException as error:
+            self._stream_failure = self._capture(error, self._place)
+
+    def _capture(self, error: BaseException, place: str) -> Failure:
+        if isinstance(error, StopIteration | SystemExit):
+            cause, error = error, RuntimeError(f"{type(error).__name__} was raised {place}.")
+            error.__cause__ = cause
+        return Failure.capture(error, place)
+
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        """Memory for a field of the batch."""
+        if self._arena is None or size < LEND_FROM:
+            return torch.UntypedStorage(size)
+        return torch.from_numpy(self._arena.allocate(size)).untyped_storage()
+
+    def _allocate_for_collate(self, size: int) -> torch.UntypedStorage:
+        """What a dataset collates for itself, and may well keep, stays private."""
+        in_collate = self._status[PHASE] == Phase.COLLATE
+        return self._allocate(size) if in_collate else torch.UntypedStorage(size)
+
+    def _answer(self, load: Load) -> Result:
+        failure, self._stream_failure = self._broken or self._stream_failure, None
+        if failure is not None:
+            return Result(load.task, failure, None, [], None, {}, None)
+        fetcher = self._fetcher
+        began, cpu_began = time.monotonic(), time.process_time()
+        self._pack_seconds = 0.0
+        arena = self._arena = Arena(self._inbox.slab_for)
+        outcome: packing.Packed | Failure | None
+        try:
+            request = BatchRequest._make(packing.unpack(load.request))
+            pack = self._pack if request.part is None else self._pack_part
+            outcome = self._timed(pack, fetcher.fetch(request), arena)
+        except EndOfStream:
+            outcome = None
+        except Stopped:
+            raise
+        except BaseException as error:
+            outcome = self._capture(error, self._place)
+        evidence, dropped = self._monitor.after_batch(ended=outcome is None), fetcher.dropped
+        timing = fetcher.lap(began, time.monotonic() - began, self._pack_seconds)
+        fetcher.forget()
+        self._arena = None
+        use = None
+        if (slab := arena.slab) is not None:
+            use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
+        step = None
+        if isinstance(fetcher, IterableFetcher):
+            step = StreamStep(fetcher.drawn) if outcome is None else fetcher.step()
+        states = self._rng_tracker.changes() if self._remembers_draws else {}
+        seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
+        return Result(
+            load.task, outcome, use, dropped, step, states, evidence, seconds, cpu, timing
+        )
+
+    def _timed(
+        self, pack: Callable[[Any, Arena], packing.Packed | None], batch: Any, arena: Arena
+    ) -> packing.Packed | None:
+        began = time.monotonic()
+        packed = pack(batch, arena)
+        self._pack_seconds = time.monotonic() - began
+        return packed
+
+    def _pack_part(self, part: Any, arena: Arena) -> packing.Packed | None:
+        self._status[PHASE] = Phase.PACKING
+        try:
+            return packing.pack(part)
+        except Exception:  # a custom collate_fn may take samples that cannot be pickled
+            return None
+
+    def _pack(self, batch: Any, arena: Arena) -> packing.Packed:
+        self._status[PHASE] = Phase.PACKING
+        try:
+            return packing.pack(batch, arena)
+        except MemoryError:
+            raise
+        except Exception as error:
+            if isinstance(error, RecursionError) and (
+                too_deep := self._fetcher.diagnose(diagnosis.bottomless)
+            ):
+                add_note(error, too_deep)
+                raise
+            field = self._fetcher.refused_field(packing.pack) or (
+                f"In the batch of {name_samples(self._fetcher.keys)}, "
+                f"{diagnosis.innermost_refused(batch, 'batch', packing.pack)}"
+            )
+            add_note(error, f"{field}, which cannot leave its worker. Return plain data instead.")
+            raise

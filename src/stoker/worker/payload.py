@@ -1,0 +1,234 @@
+"""The job as fresh interpreters get it: pickled once, into a file that all of them read."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import pickle
+import sys
+import types
+from collections import ChainMap
+from collections.abc import Iterator
+from multiprocessing import context, reduction
+from typing import Any, ClassVar, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from stoker.fetch import diagnosis, rng_state
+from stoker.fetch.spec import FetchSpec
+from stoker.safety import provisions
+from stoker.system import WINDOWS
+from stoker.system.shared_file import Mapping, SharedFile
+from stoker.transport import by_value, packing
+from stoker.transport.blocks import Blocks
+from stoker.transport.slab import Lease
+from stoker.worker import main_module
+from stoker.worker.main_module import MainModule
+
+_received_descriptors: list[int] = []
+
+
+class Unpicklable(Exception):
+    """The job cannot reach a fresh interpreter. The cause is pickle's own error."""
+
+
+class _Written(NamedTuple):
+    file: SharedFile
+    size: int
+    blocks: Blocks
+
+
+class Payload:
+    """Pickles, among the arguments of a starting process, to a Parcel."""
+
+    def __init__(self, spec: FetchSpec, *, in_place_of_fork: bool) -> None:
+        self._spec = spec
+        self._main = main_module.describe()
+        self._as_torch = not (in_place_of_fork or spec.by_sample)
+        # A fork would have seen the globals as they are now, not as an import leaves them.
+        found = provisions.named_globals(spec) if in_place_of_fork else []
+        self._globals = [entry for entry in found if self._can_pickle(entry)]
+        self._collector = _Collector()
+        try:
+            # Windows duplicates handles for one process at a time, so there each start pickles.
+            self._written = None if WINDOWS else self._write_collecting()
+        except MemoryError:
+            raise
+        except Exception as error:
+            self._collector.close()
+            raise Unpicklable(f"{self._culprit()}, which cannot be pickled ({error})") from error
+
+    def _write_collecting(self) -> _Written:
+        with _spawning(self._collector):
+            return self._write()
+
+    def _write(self) -> _Written:
+        file, blocks = SharedFile.create("payload"), Blocks()
+        with open(file.descriptor, "wb", closefd=False) as stream:
+            pickler = _SpecPickler(stream, self._main, blocks, as_torch=self._as_torch)
+            pickler.dump(self._spec)
+            pickler.dump(self._globals)
+            pickler.dump(dict(pickler.by_value))
+            return _Written(file, stream.tell(), blocks)
+
+    def _attempt(self, value: Any) -> None:
+        with contextlib.closing(_Collector()) as collector, _spawning(collector):
+            _SpecPickler(io.BytesIO(), self._main).dump(value)
+
+    def _can_pickle(self, value: Any) -> bool:
+        try:
+            self._attempt(value)
+        except Exception:
+            return False
+        return True
+
+    def _culprit(self) -> str:
+        found = diagnosis.innermost_refused(self._spec, "", self._attempt) or ""
+        return found.lstrip(". ")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._latest = self._written or self._write()
+        duplicates = [reduction.DupFd(descriptor) for descriptor in self._collector.descriptors]
+        return PickledSpec, (self._latest, duplicates, self._main)
+
+    def close(self) -> None:
+        self._collector.close()
+        if self._written is not None:
+            self._written.file.close()
+            self._written.blocks.close()
+
+
+class PickledSpec:
+    def __init__(self, written: _Written, duplicates: list[Any], main: MainModule | None) -> None:
+        self._written, self._duplicates, self._main = written, duplicates, main
+
+    def open(self) -> FetchSpec:
+        if self._main is not None:
+            self._main.load()
+        _received_descriptors[:] = [duplicate.detach() for duplicate in self._duplicates]
+        # Mapped, because every worker's descriptor shares one offset.
+        file, size, blocks = self._written
+        data = Lease(Mapping(file, size), 0, size).array()
+        file.close()
+        stream = io.BufferedReader(MemoryReader(data.data))
+        unpickler = pickle.Unpickler(stream, buffers=blocks.open())
+        spec: FetchSpec = unpickler.load()
+        for module, name, value in unpickler.load():
+            setattr(importlib.import_module(module), name, value)
+        by_value.remember_received(unpickler.load())
+        return spec
+
+
+class MemoryReader(io.RawIOBase):
+    """BytesIO would copy the whole payload first."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+class _Descriptor:
+    def __init__(self, place: int) -> None:
+        self._place = place
+
+    def detach(self) -> int:
+        return _received_descriptors[self._place]
+
+
+class _Collector:
+    """Stands in for the starting process, to which shared tensors and locks hand descriptors."""
+
+    DupFd = _Descriptor
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(os.dup(descriptor))
+        return len(self.descriptors) - 1
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+@contextlib.contextmanager
+def _spawning(collector: Any) -> Iterator[None]:
+    context.set_spawning_popen(collector)
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(None)
+
+
+class _SpecPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle alone would unshare shared tensors and refuse multiprocessing's objects."""
+
+    dispatch_table: ClassVar[ChainMap[Any, Any]] = ChainMap(
+        reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+    def __init__(
+        self,
+        stream: Any,
+        main: MainModule | None,
+        blocks: Blocks | None = None,
+        *,
+        as_torch: bool = False,
+    ) -> None:
+        """Without `blocks` it only tries, and copies no buffer."""
+        super().__init__(
+            stream, pickle.HIGHEST_PROTOCOL, blocks.stays_in_pickle if blocks else _leave_out
+        )
+        self._importable = frozenset() if main is None else main.definitions
+        self._as_torch = as_torch
+        self.by_value: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return by_value.reduce_code(value)
+        # torch would move it to shared memory, where workers overwrite each other's scratch space.
+        if type(value) is torch.UntypedStorage and not self._as_torch and _is_private(value):
+            return packing.reduce_storage(value)
+        if self._as_torch and type(value) is np.ndarray and not _is_usual(value):
+            return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # which may make it so
+        # torch's own reduction forgets these two flags, and with them a sign.
+        if type(value) is torch.Tensor and (value.is_conj() or value.is_neg()):
+            return torch.detach, (value.resolve_conj().resolve_neg(),)
+        # torch's workers would get a copy, but only of a job that plain pickle can send.
+        if (self.by_value or not self._as_torch) and (reduced := rng_state.reduce_global(value)):
+            return reduced
+        if not isinstance(value, type | types.FunctionType):
+            return NotImplemented
+        name = value.__qualname__
+        in_script = value.__module__ == "__main__" and name in self._importable
+        if in_script and getattr(sys.modules["__main__"], name, None) is value:
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.by_value[by_value.remember_sent(value)] = value
+        return reduced
+
+
+def _leave_out(buffer: pickle.PickleBuffer) -> bool:
+    return False
+
+
+def _is_usual(array: np.ndarray[Any, Any]) -> bool:
+    return bool(array.dtype.isnative and array.flags.writeable)
+
+
+def _is_private(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and not storage.is_shared()

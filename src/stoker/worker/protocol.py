@@ -1,0 +1,79 @@
+"""Everything that travels on a worker's channel."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from stoker.fetch.failure import Failure
+from stoker.fetch.iterable import StreamStep
+from stoker.fetch.spec import Dropped
+from stoker.fetch.timing import Timing
+from stoker.safety.monitor import WorkerReport
+from stoker.transport.packing import Packed
+from stoker.transport.slab import SlabId
+
+# To the worker.
+
+
+class Load(NamedTuple):
+    """Answered by exactly one Result, in order."""
+
+    task: int
+    request: Packed  # unpacked apart, so that a bad key fails only its own batch
+    allowance: int
+    shared: Grant | None  # the slab of a batch that several workers fill
+
+
+class NewEpoch(NamedTuple):
+    """Restarts a stream."""
+
+
+class Grant(NamedTuple):
+    """A free slab for an upcoming batch. Its file comes along the first time."""
+
+    slab: SlabId
+    reserved: int
+
+
+class Forget(NamedTuple):
+    slab: SlabId
+
+
+class Allow(NamedTuple):
+    """The answer to Need."""
+
+    size: int
+
+
+# From the worker.
+
+
+class Need(NamedTuple):
+    """The batch outgrows its allowance. The worker waits for Allow."""
+
+    size: int
+
+
+class Created(NamedTuple):
+    """No slab was granted in time, so the worker made one. Its file comes along."""
+
+    slab: SlabId
+
+
+class SlabUse(NamedTuple):
+    slab: SlabId
+    reserved: int
+    reusable: bool
+
+
+class Result(NamedTuple):
+    task: int
+    outcome: Packed | Failure | None  # None: the stream has ended, or a part cannot be sent
+    slab: SlabUse | None
+    dropped: list[Dropped]
+    stream: StreamStep | None
+    rng_states: dict[str, Any]  # of the generators that moved
+    evidence: WorkerReport | None
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    timing: Timing = Timing()
