@@ -1,12 +1,20 @@
-"""What stoker's samplers share: an epoch that moves on by itself, and a stretch for each rank."""
+"""What stoker's samplers share: an epoch that moves on by itself, and a shard for each rank."""
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import Sampler
+
+from stoker.samplers import resharding
+from stoker.samplers.resharding import Batching, RankShard, ShardPlan
+
+# A loader's batch_size and drop_last. The size is None if the loader does not make the batches.
+LoaderBatching = tuple[int | None, bool]
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -18,17 +26,19 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 class RankSampler(Sampler[int]):
-    """Any process can work out any rank's order, from any place, for any number of ranks.
+    """The base of stoker's samplers, whose order for any rank any process can compute.
 
-    That lets a checkpoint be a few numbers, and what is left of an epoch be dealt out anew.
-    A checkpoint does so through the methods below, which have underscores only to keep them out
-    of the public samplers' surface.
+    That lets a checkpoint be a few numbers, a `ShardPlan`, and the rest of an epoch be resharded.
+    The loader does so through `_plan`, `_count_batches`, `_resume` and `_reshard`, which have
+    underscores only to keep them out of the public samplers' surface.
     """
 
     num_replicas: int
     rank: int
     seed: int
-    _epoch = _position = 0
+    _gives_batches = False  # it is a batch sampler
+    _epoch = 0
+    _position = 0
     _begun = False
     _passes = 0
     _assumed_alone = False  # it was built before there was a process group
@@ -64,12 +74,12 @@ class RankSampler(Sampler[int]):
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        # Training loops set the epoch that they have just resumed, which must keep its place.
+        # Training loops set the epoch that they have just resumed, which must keep its position.
         if self._begun or epoch != self.epoch:
             self._move_to(whole_number("epoch", epoch, 0), 0)
 
     def state_dict(self) -> dict[str, int]:
-        """The place after the last index given out, which is ahead of a loader's last batch."""
+        """The position after the last index given out, which is ahead of a loader's last batch."""
         ended = self._begun and self._position == len(self)
         epoch, position = (self.epoch + 1, 0) if ended else (self.epoch, self._position)
         return {"seed": self.seed, "epoch": epoch, "position": position, **self._settings()}
@@ -91,7 +101,8 @@ class RankSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         # A generator, because loaders make iterators that they never start.
         self._move_to(*self._upcoming())
-        self._begun, this_pass = True, self._passes
+        self._begun = True
+        this_pass = self._passes
         ranks = self.num_replicas, self.rank
         for index in self._order(self.seed, self.epoch, *ranks, self._position):
             if self._passes == this_pass:
@@ -103,7 +114,9 @@ class RankSampler(Sampler[int]):
         return (self.epoch + 1, 0) if self._begun else (self.epoch, self._position)
 
     def _move_to(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._begun = epoch, position, False
+        self._epoch = epoch
+        self._position = position
+        self._begun = False
         self._passes += 1
 
     def _use_up(self, epoch: int) -> None:
@@ -113,3 +126,51 @@ class RankSampler(Sampler[int]):
 
     def _settings(self) -> dict[str, int]:
         return {**self._shape(), "num_replicas": self.num_replicas}
+
+    def _plan(self) -> ShardPlan:
+        """The plan of the next pass."""
+        epoch, offset = self._upcoming()
+        return ShardPlan(self.seed, epoch, offset, self.num_replicas, self._shape())
+
+    def _count_batches(self, plan: ShardPlan, batching: LoaderBatching) -> int:
+        """The most batches that any rank has under a plan."""
+        sizes = list(map(resharding.size, self._shards(plan)))
+        return max(self._batching(batching).counts(sizes))
+
+    def _resume(self, plan: ShardPlan, batching: LoaderBatching, first: int) -> Iterator[Any]:
+        """This rank's batches from the `first` on, without going through those before."""
+        batches = self._batching(batching)
+        shards = self._shards(plan)
+        sizes = list(map(resharding.size, shards))
+        held = sizes[self.rank]
+        count = batches.counts(sizes)[self.rank]
+        rest = resharding.cut(shards[self.rank], batches.taken(held, count, first), held)
+        indices = itertools.chain.from_iterable(
+            itertools.islice(
+                self._order(plan.seed, plan.epoch, plan.ranks, rank, start), stop - start
+            )
+            for rank, start, stop in rest
+        )
+        for size in batches.sizes(held, count, first):
+            yield next(indices) if batching[0] is None else list(itertools.islice(indices, size))
+
+    def _reshard(
+        self, plan: ShardPlan, delivered: int, before: LoaderBatching, after: LoaderBatching
+    ) -> ShardPlan:
+        """A plan, for this sampler's ranks, of what is left after `delivered` batches a rank."""
+        left = resharding.remaining(self._shards(plan), self._batching(before), delivered)
+        rest = [
+            (rank, start, max(start, min(stop, self._length_to_deal(plan.ranks, rank))))
+            for rank, start, stop in left
+        ]
+        shards = resharding.reshard(rest, self.num_replicas, self._batching(after))
+        return replace(plan, shards=shards)
+
+    def _shards(self, plan: ShardPlan) -> list[RankShard]:
+        return plan.shards or [
+            [(rank, plan.offset, self._length(plan.ranks, rank))] for rank in range(plan.ranks)
+        ]
+
+    def _batching(self, batching: LoaderBatching) -> Batching:
+        batch_size, drop_last = batching
+        return Batching(batch_size or 1, drop_last, self._evens_ranks)

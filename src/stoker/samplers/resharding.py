@@ -1,12 +1,27 @@
-"""Deals what is left of an epoch out to another number of ranks."""
+"""Divides what is left of an epoch among another number of ranks, or into other batches."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-IndexRange = tuple[int, int, int]  # a rank of those that began the epoch, and a range of its places
+# A rank of those that began the epoch, and the start and stop of some positions in its order.
+IndexRange = tuple[int, int, int]
+# What one rank is to load: these ranges, one after another.
 RankShard = list[IndexRange]
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """All that fixes every rank's order in one epoch of one of stoker's samplers."""
+
+    seed: int
+    epoch: int
+    offset: int  # in each rank's order, if the sampler itself was resumed
+    ranks: int  # that began the epoch
+    settings: dict[str, int]  # whatever else the order depends on
+    shards: list[RankShard] | None = None  # by rank, once the epoch has been resharded
 
 
 def size(shard: RankShard) -> int:
@@ -14,16 +29,19 @@ def size(shard: RankShard) -> int:
 
 
 def cut(shard: RankShard, first: int, last: int) -> RankShard:
-    """Places `first` up to `last` of the stretches laid end to end."""
+    """Positions `first` up to `last` of the ranges laid end to end."""
     kept = []
     for rank, start, stop in shard:
         if max(first, 0) < min(last, stop - start):
             kept.append((rank, start + max(first, 0), min(stop, start + last)))
-        first, last = first - (stop - start), last - (stop - start)
+        first -= stop - start
+        last -= stop - start
     return kept
 
 
 class Batching(NamedTuple):
+    """How the ranks cut their shards into batches."""
+
     batch_size: int
     drop_last: bool
     even: bool  # every rank must get the same number of batches
@@ -50,16 +68,17 @@ class Batching(NamedTuple):
 
 
 def remaining(shards: Sequence[RankShard], batching: Batching, batches: int) -> RankShard:
+    """What no rank has loaded once each has had that many batches."""
     sizes = list(map(size, shards))
     return [
-        stretch
+        index_range
         for shard, held, count in zip(shards, sizes, batching.counts(sizes), strict=True)
-        for stretch in cut(shard, batching.taken(held, count, batches), held)
+        for index_range in cut(shard, batching.taken(held, count, batches), held)
     ]
 
 
 def reshard(rest: RankShard, ranks: int, batching: Batching) -> list[RankShard]:
-    """A sample is repeated only for a rank that would have fewer samples than batches."""
+    """A shard for each rank. Only one with fewer samples than batches repeats a sample."""
     share, extra = divmod(size(rest), ranks)
     edges = [rank * share + min(rank, extra) for rank in range(ranks + 1)]
     shards = [cut(rest, edges[rank], edges[rank + 1]) for rank in range(ranks)]
