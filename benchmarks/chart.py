@@ -1,7 +1,8 @@
-"""Draw the results that `python -m benchmarks.tuned --json` saved."""
+"""Draw the results that `python -m benchmarks tuned --json FILE` saved."""
 
 import argparse
 import json
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.tuned.results import Result
+Results = dict[str, dict[str, float]]  # by row, each bar's rate over the first's
 
 COLUMNS = 4
 BASELINE_COLOUR, PEER_COLOUR, SUBJECT_COLOUR, LIMIT_COLOUR = "#999", "#7ba3c9", "#d9531e", "#555"
@@ -17,38 +18,44 @@ BASELINE_COLOUR, PEER_COLOUR, SUBJECT_COLOUR, LIMIT_COLOUR = "#999", "#7ba3c9", 
 LIMIT_REACH = 2.2
 
 
-def load(paths: Sequence[Path]) -> list[Result]:
-    """A later file's row replaces an earlier one's. Sweeps have no torch to be relative to."""
-    saved = (row for path in paths for row in json.loads(path.read_text())["results"])
-    by_name = {row["name"]: Result.from_json(row) for row in saved}
-    return [row for row in by_name.values() if row.baseline.library != row.subject.library]
+def load(paths: Sequence[Path]) -> Results:
+    """A later file's figure replaces an earlier one's. Sweeps have no torch to be relative to."""
+    results: Results = {}
+    for path in paths:
+        for figure in json.loads(path.read_text())["figures"]:
+            group, _, name = figure["row"].partition("/")
+            library, _, baseline = figure["measure"].partition(" / ")
+            if group == "tuned" and baseline and not name.startswith("auto-"):
+                bars = results.setdefault(name, {baseline: 1.0})
+                bars[library] = statistics.median(figure["values"])
+    return results
 
 
-def draw(results: Sequence[Result]) -> Figure:
+def draw(results: Results) -> Figure:
     columns = min(COLUMNS, len(results))
     rows = -(-len(results) // columns)
     figure = Figure(figsize=(max(2.4 * columns, 4.8), 1.7 * rows + 0.3), layout="constrained")
     figure.suptitle("Samples per second relative to the first bar; each peer at its best")
-    for place, result in enumerate(results, 1):
-        _draw_panel(figure.add_subplot(rows, columns, place), result)
+    for place, (name, ratios) in enumerate(results.items(), 1):
+        _draw_panel(figure.add_subplot(rows, columns, place), name, ratios)
     return figure
 
 
-def _draw_panel(axes: Axes, result: Result) -> None:
-    entries = [result.baseline, *result.peers, result.subject]
-    ratios = [entry.rate / result.baseline.rate for entry in entries]
-    colours = [BASELINE_COLOUR, *[PEER_COLOUR] * len(result.peers), SUBJECT_COLOUR]
-    bars = axes.barh([entry.library for entry in entries], ratios, 0.7, color=colours)
+def _draw_panel(axes: Axes, name: str, by_library: dict[str, float]) -> None:
+    entries = [library for library in by_library if library != "limit"]
+    ratios = [by_library[library] for library in entries]
+    colours = [BASELINE_COLOUR, *[PEER_COLOUR] * (len(entries) - 2), SUBJECT_COLOUR]
+    bars = axes.barh(entries, ratios, 0.7, color=colours)
     axes.bar_label(bars, [_times(ratio) for ratio in ratios], padding=3)
 
-    limit = result.limit / result.baseline.rate
+    limit = by_library["limit"]
     drawn = min(limit, LIMIT_REACH * max(ratios))
     bar = axes.barh(["limit"], [drawn], 0.7, fill=False, edgecolor=LIMIT_COLOUR, linewidth=0.7)
     axes.bar_label(bar, [_times(limit)], padding=3, color=LIMIT_COLOUR)
     if drawn < limit:
         axes.annotate("not to scale", (drawn / 2, len(entries)), ha="center", va="center", size=7)
 
-    axes.set_title(result.name, loc="left", weight="bold")
+    axes.set_title(name, loc="left", weight="bold")
     axes.set(xlim=(0, 1.3 * max(drawn, *ratios)), xticks=[])
     axes.invert_yaxis()
     axes.tick_params(length=0)

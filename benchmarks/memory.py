@@ -1,48 +1,39 @@
-"""Sample the memory of a training process and its workers, from outside."""
+"""Samples the memory of a process and its workers from outside, on Linux.
 
-import time
+A reading is their PSS, less their shared-memory pages, plus the growth of `Shmem` in /proc/meminfo.
+A shared page thus counts once, be it in /dev/shm or a memfd, mapped or not. `Shmem` is
+machine-wide, and PSS splits library pages with every process that uses them, so keep the machine
+otherwise idle.
+"""
+
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from benchmarks.trainer import REPLY_DEADLINE, Trainer, TrainerError
-from benchmarks.workloads import Case
+from benchmarks.process import Process
 
 AVAILABLE = Path("/proc/self/smaps_rollup").exists()
 
-EARLY_EPOCHS = 3
-ALL_EPOCHS = 20
-INTERVAL_SECONDS = 0.02
-PAUSE_SECONDS = 0.1
 
+class MemoryMeter:
+    """Reads the process tree below a pid. Make it before the loader is built."""
 
-def measure(case: Case, loader: str, folder: Path, epochs: int) -> dict[int, int]:
-    """Return the peaks in bytes of the early epochs and the last, by their numbers from 1."""
-    peaks = {}
-    with Trainer(case, loader, folder) as trainer:
-        trainer.wait_until_ready()
-        shared_before = _machine_shared_bytes()
-        for epoch in range(1, epochs + 1):
-            if epoch <= EARLY_EPOCHS or epoch == epochs:
-                peaks[epoch] = _epoch_peak(trainer, shared_before)
-            else:
-                trainer.run(epochs=1)
-    return peaks
+    def __init__(self, root: int) -> None:
+        self._root = root
+        self._shared_before = _machine_shared_bytes()
 
+    def mebibytes(self) -> float:
+        """Now, or 0 if the tree is changing."""
+        if (unshared := _unshared_bytes(self._root)) is None:
+            return 0.0
+        return (unshared + max(0, _machine_shared_bytes() - self._shared_before)) / 2**20
 
-def _epoch_peak(trainer: Trainer, shared_before: int) -> int:
-    trainer.start(epochs=1, pause=PAUSE_SECONDS)
-    deadline = time.monotonic() + REPLY_DEADLINE
-    peak = 0
-    while not trainer.has_replied(within=INTERVAL_SECONDS):
-        if time.monotonic() > deadline:
-            raise TrainerError(f"an epoch did not end in {REPLY_DEADLINE:.0f} s")
-        unshared = _unshared_bytes(trainer.pid)
-        if unshared is not None:
-            peak = max(peak, unshared + max(0, _machine_shared_bytes() - shared_before))
-    trainer.result()
-    return peak
+    def peak_during_call(self, process: Process, *arguments: Any) -> float:
+        readings = [0.0]
+        process.call(*arguments, meanwhile=lambda: readings.append(self.mebibytes()))
+        return max(readings)
 
 
 def _unshared_bytes(root: int) -> int | None:

@@ -11,15 +11,43 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, default_collate
 
-from benchmarks.tuned.setups import Indices, Setup
-
 MODULES = {"SPDL": "spdl.pipeline", "Grain": "grain", "torchdata": "torchdata.nodes"}
 _GRAIN_PROCESSES = 2
 _CHUNK = 8
 
 
+@dataclass
+class Indices:
+    """A sequential sampler that can be shortened between epochs without touching the dataset."""
+
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.count))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One library with one choice of settings."""
+
+    library: str
+    settings: str
+    build: Callable[[Any, Indices, int], Iterable[Any]]  # from dataset, sampler and batch size
+    one_thread: bool = True  # for torch and OpenCV
+    in_order: bool = True
+    keeps_workers: bool = True  # if not, a warm-up would be lost
+
+    def __str__(self) -> str:
+        return f"{self.library} ({self.settings})"
+
+
 @dataclass(frozen=True)
 class Variant:
+    """One way to use a peer, with any count of threads or processes."""
+
     library: str
     label: str  # with a place for the count
     build: Callable[[int, Any, Indices, int], Iterable[Any]]

@@ -13,15 +13,20 @@ from typing import Any
 
 import psutil
 
+DEADLINE = 300.0
 EXIT_DEADLINE = 2.0
+WATCH_INTERVAL = 0.02
 
 
 class CallError(Exception):
     """The process raised, died or ran out of time."""
 
 
-class Forked:
-    """Not a `multiprocessing.Process`, so that loaders take it for a main process."""
+class Process:
+    """A fork that runs `answer` at each `call`, and idles in between.
+
+    It is no `multiprocessing.Process`, so that loaders take it for a main process.
+    """
 
     def __init__(self, label: str, answer: Callable[..., Any], *, quiet: bool = False) -> None:
         self._label = label
@@ -38,15 +43,31 @@ class Forked:
                 os._exit(0)
         theirs.close()
         self._process = psutil.Process(pid)
+        self.pid = pid
 
-    def call(self, *arguments: Any, deadline: float = 60.0) -> Any:
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(
+        self,
+        *arguments: Any,
+        deadline: float = DEADLINE,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Any:
+        """`meanwhile` is called every WATCH_INTERVAL, until the answer is there."""
+        end = time.monotonic() + deadline
         try:
             self._connection.send(arguments)
-            if not self._connection.poll(deadline):
-                raise CallError(f"{self._label}: no result in {deadline:g} s")
+            while not self._connection.poll(WATCH_INTERVAL if meanwhile else deadline):
+                if meanwhile is None or time.monotonic() > end:
+                    raise CallError(f"{self._label}: no result in {deadline:g} s")
+                meanwhile()
             result, error = self._connection.recv()
         except (EOFError, OSError):
-            raise CallError(f"{self._label}: its process died") from None
+            raise CallError(f"{self._label} died") from None
         if error:
             raise CallError(f"{self._label}: {error}")
         return result
@@ -74,13 +95,21 @@ class Forked:
                 segment.unlink(missing_ok=True)
 
 
+def isolated(
+    function: Callable[[], Any], label: str = "its process", deadline: float = DEADLINE
+) -> Any:
+    """Call it in a fork, so that its threads, connections and imports pass to no other."""
+    with Process(label, function) as process:
+        return process.call(deadline=deadline)
+
+
 def _serve(connection: Connection, answer: Callable[..., Any], quiet: bool) -> None:
     while True:
         arguments = connection.recv()
         try:
             connection.send((answer(*arguments), None))
         except Exception as error:
-            if not quiet:
+            if not quiet and not isinstance(error, CallError | ImportError):
                 traceback.print_exc()
             summary = str(error).partition("\n")[0]
             connection.send((None, f"{type(error).__name__}: {summary}"))

@@ -10,20 +10,16 @@ from typing import Any
 import lmdb
 import torch
 
-from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from benchmarks.files import write_shards
+from benchmarks.harness import Bench, rate, row
+from benchmarks.process import isolated
 from stoker import DataLoader
 from stoker.readers import LmdbShards
 
-SHARDS, BATCH = 10, 256
+WORKERS = 2
+SHARDS = 10
+BATCH = 256
 OPEN_SECONDS, RECORD_SECONDS, STEP_SECONDS = 0.5, 0.005, 0.05
-
-
-def write_shards(folder: Path, shards: int, records: int, size: int = 1024) -> None:
-    for number in range(shards):
-        with lmdb.open(str(folder / f"{number}"), 1 << 32, sync=False) as shard:  # noqa: SIM117
-            with shard.begin(write=True) as transaction:
-                for key in range(number * records, (number + 1) * records):
-                    transaction.put(b"%08d" % key, bytes(size))
 
 
 def _open_slowly() -> None:
@@ -45,10 +41,11 @@ def _number_later(key: bytes, value: bytes) -> int:
     return int(key)
 
 
-def slow_shards(folder: Path, runs: int) -> None:
+@row("slow-shards", "LMDB shards that take 0.5 s to open")
+def slow_shards(bench: Bench) -> None:
     """The loop takes 50 ms a step, so a shard lasts 0.2 s: less than the next takes to open."""
 
-    def worst_step(root: Path, shuffle: bool) -> tuple[float, float]:
+    def worst_step(root: Path, shuffle: bool) -> float:
         _open_slowly()
         reader = LmdbShards(root, _number)
         sampler = reader.sampler() if shuffle else None
@@ -58,25 +55,22 @@ def slow_shards(folder: Path, runs: int) -> None:
             time.sleep(STEP_SECONDS)
         # The loop is running once every worker has given a batch.
         steps = [b - a for a, b in itertools.pairwise(times[WORKERS - 1 :])]
-        return statistics.median(steps), max(steps)
+        return max(steps) / statistics.median(steps)
 
-    print("| Shards | Order | Median step | Longest step | Ratio (at most 2) |")
-    print("|--:|---|--:|--:|--:|")
     for shards in (SHARDS, 4 * SHARDS):
-        root = folder / str(shards)
+        root = bench.folder / str(shards)
         root.mkdir()
         write_shards(root, shards, 4 * BATCH)
         for shuffle in (False, True):
-            found = [isolated(partial(worst_step, root, shuffle)) for _ in range(runs)]
-            median, worst = max(found, key=lambda pair: pair[1] / pair[0])
-            print(
-                f"| {shards} | {'sampler()' if shuffle else 'in order'} | {median * 1e3:.0f} ms "
-                f"| {worst * 1e3:.0f} ms | {worst / median:.2f} |"
-            )
+            worst = max(isolated(partial(worst_step, root, shuffle)) for _ in range(bench.runs))
+            order = "sampler()" if shuffle else "in order"
+            bench.report(f"longest step / median, {shards} shards, {order}", [worst], at_most=2)
 
 
-def slow_records(folder: Path, runs: int) -> None:
+@row("slow-records", "LMDB records that take 5 ms to read")
+def slow_records(bench: Bench) -> None:
     """torch reads a tenth of the records, and its clock leaves out opening the shards."""
+    folder = bench.folder
     records = 20 * BATCH
     write_shards(folder, SHARDS, records)
 
@@ -99,5 +93,5 @@ def slow_records(folder: Path, runs: int) -> None:
             raise RuntimeError("a record was lost or repeated")
         return found
 
-    rates = compete({"torch, 4 workers": theirs, "stoker, auto": ours}, runs, "Records/s")
-    compare(rates, "stoker, auto", "torch, 4 workers", 10)
+    rates = bench.compare_isolated({"torch, 4 workers": theirs, "stoker, auto": ours})
+    bench.report_rates(rates, "records/s", [("stoker, auto", "torch, 4 workers", 10)])

@@ -1,6 +1,9 @@
-"""Photos to batches of 224x224 random resized crops, half of them mirrored."""
+"""Photos to batches of 224x224 random resized crops, half of them mirrored.
 
-import os
+Each run is one epoch in a new process, timed from before the loader is built. So it includes
+starting the workers, but not indexing the files.
+"""
+
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,29 +13,35 @@ import torch
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from benchmarks.photos import write_jpegs
-from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from benchmarks.files import write_image_folder
+from benchmarks.harness import Bench, rate, row
+from benchmarks.process import isolated
 from stoker import DataLoader
 from stoker.readers import DecodeBatch, Images, Normalize
 
+WORKERS = 2
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def photos(folder: Path, runs: int) -> None:
-    write_photos(folder, 64, 1536, (500, 375), tiles=1)
-    _on_cpu(folder, runs, (500, 375), batch_size=64, target=2)
+@row("photos", "Images on 500x375 JPEGs")
+def photos(bench: Bench) -> None:
+    write_image_folder(bench.folder, 64, 1536, (500, 375), tiles=1)
+    _on_cpu(bench, (500, 375), batch_size=64, target=2)
 
 
-def large_photos(folder: Path, runs: int) -> None:
-    write_photos(folder, 16, 512, (2000, 1500), tiles=4)
-    _on_cpu(folder, runs, (2000, 1500), batch_size=16, target=4)
+@row("large-photos", "Images on 2000x1500 JPEGs")
+def large_photos(bench: Bench) -> None:
+    write_image_folder(bench.folder, 16, 512, (2000, 1500), tiles=4)
+    _on_cpu(bench, (2000, 1500), batch_size=16, target=4)
 
 
-def gpu_photos(folder: Path, runs: int) -> None:
+@row("gpu-photos", "Images with nvJPEG, to the GPU")
+def gpu_photos(bench: Bench) -> None:
+    folder = bench.folder
     if not isolated(torch.cuda.is_available):
-        print("Not run: there is no CUDA device.")
+        bench.note("Not run: there is no CUDA device.")
         return
-    write_photos(folder, 256, 65536, (500, 375), tiles=1)
+    write_image_folder(bench.folder, 256, 65536, (500, 375), tiles=1)
     options = {"batch_size": 256, "num_workers": 14}
 
     def on_gpu(make_loader: Any, dataset: Any) -> float:
@@ -56,19 +65,12 @@ def gpu_photos(folder: Path, runs: int) -> None:
         "Images": partial(ours, False),
         "Images, nvJPEG": partial(ours, True),
     }
-    rates = compete(contenders, runs, "Images/s")
-    compare(rates, "Images", "ImageFolder")
-    compare(rates, "Images, nvJPEG", "ImageFolder", 5)
+    pairs = [("Images", "ImageFolder", None), ("Images, nvJPEG", "ImageFolder", 5)]
+    bench.report_rates(bench.compare_isolated(contenders), "images/s", pairs)
 
 
-def write_photos(folder: Path, distinct: int, count: int, size: Any, tiles: int) -> None:
-    (folder / "0").mkdir()
-    write_jpegs(folder / "0", distinct, size, tiles)
-    for number in range(distinct, count):
-        os.link(folder / "0" / f"{number % distinct:04}.jpg", folder / "0" / f"{number:04}.jpg")
-
-
-def _on_cpu(folder: Path, runs: int, size: Any, batch_size: int, target: float) -> None:
+def _on_cpu(bench: Bench, size: Any, batch_size: int, target: float) -> None:
+    folder = bench.folder
     options = {"batch_size": batch_size, "num_workers": WORKERS, "shuffle": True}
 
     def theirs(as_float: bool) -> float:
@@ -87,11 +89,13 @@ def _on_cpu(folder: Path, runs: int, size: Any, batch_size: int, target: float) 
         "Images, uint8": partial(ours, False),
         "SPDL, uint8": partial(_spdl, folder, size, batch_size),
     }
-    rates = compete(contenders, runs, "Images/s")
-    compare(rates, "Images, float", "ImageFolder, float", target)
-    compare(rates, "Images, uint8", "ImageFolder, float")
-    compare(rates, "Images, uint8", "ImageFolder, uint8")
-    compare(rates, "Images, uint8", "SPDL, uint8", 1)
+    pairs = [
+        ("Images, float", "ImageFolder, float", target),
+        ("Images, uint8", "ImageFolder, float", None),
+        ("Images, uint8", "ImageFolder, uint8", None),
+        ("Images, uint8", "SPDL, uint8", 1),
+    ]
+    bench.report_rates(bench.compare_isolated(contenders, ["SPDL, uint8"]), "images/s", pairs)
 
 
 def _image_folder(folder: Path, as_float: bool) -> ImageFolder:

@@ -1,4 +1,8 @@
-"""Frames in order, and random clips, of an H.264 video with B-frames."""
+"""Frames in order, and random clips, of an H.264 video with B-frames.
+
+Each run is one epoch in a new process, timed from before the loader is built. So it includes
+starting the workers, but not indexing the files.
+"""
 
 import itertools
 import multiprocessing
@@ -7,54 +11,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
 import torch
-from PIL import Image
 
-from benchmarks.readers.contest import WORKERS, compare, compete, isolated, rate
+from benchmarks.files import write_video
+from benchmarks.harness import Bench, rate, row
+from benchmarks.process import isolated
 from stoker import DataLoader
 from stoker.readers import Video
 
-WIDTH, HEIGHT = 640, 360
+WORKERS = 2
 FRAMES = 6000
 BATCH = 64
 CLIP = 16
-_SCENE = 750
-
-
-def write_video(path: Path, gop: int, count: int = FRAMES) -> None:
-    """A pan over a photograph, with grain. It is encoded once, and repeated packet by packet."""
-    with (files("skimage") / "data" / "coffee.png").open("rb") as file:
-        photo = np.asarray(Image.open(file).convert("RGB").resize((1200, 800)), np.int16)
-    grain = np.random.default_rng(0).integers(-3, 4, (HEIGHT + 64, WIDTH + 64, 1), np.int16)
-    scene = path.with_name("scene.mp4")
-    with av.open(scene, "w") as container:
-        settings = {"preset": "veryfast", "x264-params": f"keyint={gop}:scenecut=0"}
-        stream = container.add_stream("libx264", 25, settings, width=WIDTH, height=HEIGHT)
-        for number in range(_SCENE):
-            x, y = int(280 + 270 * np.sin(number / 60)), int(220 + 200 * np.cos(number / 90))
-            pixels = photo[y:, x:][:HEIGHT, :WIDTH]
-            pixels = pixels + grain[number * 7 % 64 :, number * 13 % 64 :][:HEIGHT, :WIDTH]
-            frame = av.VideoFrame.from_ndarray(pixels.clip(0, 255).astype(np.uint8))
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    with av.open(path, "w") as container:
-        for turn in range(count // _SCENE):
-            with av.open(scene) as source:
-                if not turn:
-                    stream = container.add_stream_from_template(source.streams.video[0])
-                for packet in source.demux(video=0):
-                    if packet.size:
-                        shift = int(turn * _SCENE / 25 / packet.time_base)
-                        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
-                        packet.stream = stream
-                        container.mux(packet)
-    scene.unlink()
 
 
 class Opened(torch.utils.data.Dataset):
@@ -85,9 +57,9 @@ def _straight(path: Path, count: int) -> float:
         return rate(lambda: arrays, count)
 
 
-def frames(folder: Path, runs: int, gop: int = 30) -> None:
-    path = folder / "video.mp4"
-    isolated(partial(write_video, path, gop))
+def frames(bench: Bench, gop: int) -> None:
+    path = bench.folder / "video.mp4"
+    isolated(partial(write_video, path, gop, FRAMES))
 
     def seek_per_frame() -> float:
         import cv2
@@ -118,26 +90,18 @@ def frames(folder: Path, runs: int, gop: int = 30) -> None:
         "Video, a stretch each": partial(ours, True),
         "PyAV, two at once": side_by_side,
     }
-    rates = compete(contenders, runs, "Frames/s")
-    for subject, (baseline, target) in itertools.product(
-        ("Video, one order", "Video, a stretch each"),
-        (("cv2, a seek per frame", 30), ("PyAV, straight", 1.5)),
-    ):
-        compare(rates, subject, baseline, target)
-    compare(rates, "PyAV, two at once", "PyAV, straight")
+    pairs = [
+        (subject, baseline, target)
+        for subject in ("Video, one order", "Video, a stretch each")
+        for baseline, target in (("cv2, a seek per frame", 30), ("PyAV, straight", 1.5))
+    ]
+    pairs.append(("PyAV, two at once", "PyAV, straight", None))
+    bench.report_rates(bench.compare_isolated(contenders), "frames/s", pairs)
 
 
-def frames_long_gop(folder: Path, runs: int) -> None:
-    frames(folder, runs, gop=250)
-
-
-def clips_long_gop(folder: Path, runs: int) -> None:
-    clips(folder, runs, gop=250, count=48)
-
-
-def clips(folder: Path, runs: int, gop: int = 30, count: int = 128) -> None:
-    isolated(partial(write_video, folder / "video.mp4", gop))
-    path = str(folder / "video.mp4")
+def clips(bench: Bench, gop: int, count: int) -> None:
+    isolated(partial(write_video, bench.folder / "video.mp4", gop, FRAMES))
+    path = str(bench.folder / "video.mp4")
     starts = random.Random(0).sample(range(FRAMES - CLIP), count)
 
     def with_torchcodec() -> float:
@@ -171,6 +135,12 @@ def clips(folder: Path, runs: int, gop: int = 30, count: int = 128) -> None:
         "decord": with_decord,
         "Video in torch's loader": partial(ours, torch.utils.data.DataLoader),
     }
-    rates = compete(contenders, runs, "Clips/s")
-    compare(rates, "Video", "torchcodec", 1)
-    compare(rates, "Video", "decord", 1)
+    peers = ["torchcodec", "decord"]
+    rates = bench.compare_isolated(contenders, peers)
+    bench.report_rates(rates, "clips/s", [("Video", peer, 1) for peer in peers])
+
+
+row("frames", "Frames in order, a keyframe every 30")(partial(frames, gop=30))
+row("frames-long-gop", "Frames in order, a keyframe every 250")(partial(frames, gop=250))
+row("clips", "Random clips, a keyframe every 30")(partial(clips, gop=30, count=128))
+row("clips-long-gop", "Random clips, a keyframe every 250")(partial(clips, gop=250, count=48))

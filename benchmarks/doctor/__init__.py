@@ -1,1 +1,0 @@
-"""Checks the gain that the doctor states against the gain from following its advice."""
