@@ -12,9 +12,9 @@ from PIL import Image
 
 def picture(width=320, height=240, seed=0):
     """Detail at several scales, as in a photograph."""
-    draws = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     layers = [
-        Image.fromarray(draws.integers(0, 256, (side, side, 3), np.uint8)).resize((width, height))
+        Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)).resize((width, height))
         for side in (4, 16, 48)
     ]
     return Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
@@ -98,7 +98,8 @@ def write_video(
         options = {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0"}
     with av.open(str(path), "w", options=container_options) as container:
         stream = container.add_stream(codec, 25, options, width=size[0], height=size[1])
-        stream.pix_fmt, stream.thread_count = pixels, 1
+        stream.pix_fmt = pixels
+        stream.thread_count = 1
         if rotation or mirror:
             stream.set_display_rotation(rotation, hflip=mirror)
         for number in range(count):

@@ -44,7 +44,9 @@ class Handler(SimpleHTTPRequestHandler):
     def answer(self, fault):
         path = Path(self.translate_path(self.path))
         if fault and fault != "drop":
-            status, headers, body = int(fault), {}, b""
+            status = int(fault)
+            headers = {}
+            body = b""
         elif self.path.startswith("/bucket"):
             status, headers, body = self.from_s3()
         elif path.is_file():
@@ -60,12 +62,14 @@ class Handler(SimpleHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2] if fault == "drop" else body)
 
     def from_file(self, path):
-        body, headers = path.read_bytes(), {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        body = path.read_bytes()
+        headers = {"ETag": f'"{path.stat().st_mtime_ns}"'}
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not asked or (CONTROL / "no-ranges").exists():
             return 200, headers, body
         if "gzip" in self.headers.get("Accept-Encoding", ""):  # as some caches on the way do
-            body, headers["Content-Encoding"] = gzip.compress(body), "gzip"
+            body = gzip.compress(body)
+            headers["Content-Encoding"] = "gzip"
         headers["Content-Range"] = f"bytes {asked[1]}-{asked[2]}/{len(body)}"
         return 206, headers, body[int(asked[1]) : int(asked[2]) + 1]
 

@@ -1,6 +1,6 @@
 """Whatever a parser is given, it soon gives the right result or an error that names the cause.
 
-The draws are seeded. STOKER_FUZZ_ROUNDS multiplies their number, for a longer search.
+The cases are seeded. STOKER_FUZZ_ROUNDS multiplies their number, for a longer search.
 """
 
 import io
@@ -13,11 +13,12 @@ import braceexpand
 import numpy as np
 import pytest
 
-from stoker.readers import TarShards, braces, tar_format
-from stoker.readers.faults import Damaged
-from stoker.readers.image_lists import find_images
+from stoker.readers import TarShards
+from stoker.readers.errors import CorruptData
+from stoker.readers.images.listing import find_images
 from stoker.readers.index_cache import cached
-from stoker.readers.video_labels import labels_by_video
+from stoker.readers.tar import archive, braces
+from stoker.readers.video.labels import labels_by_video
 from tests.readers.data import write
 
 pytestmark = pytest.mark.timeout(20 * int(os.environ.get("STOKER_FUZZ_ROUNDS", "1")))
@@ -27,41 +28,42 @@ def rounds(count):
     return map(random.Random, range(count * int(os.environ.get("STOKER_FUZZ_ROUNDS", "1"))))
 
 
-def saved_somehow(draws, heading, rows):
+def saved_somehow(rng, heading, rows):
     """The same table, in one of the forms that people and spreadsheets give it."""
-    delimiter = draws.choice(",;\t")
-    quote, comma = draws.choice(["", '"']), draws.choice([".", "." if delimiter == "," else ","])
+    delimiter = rng.choice(",;\t")
+    quote = rng.choice(["", '"'])
+    comma = rng.choice([".", "." if delimiter == "," else ","])
 
     def line(cells):
         texts = (str(x).replace(".", comma) if isinstance(x, float) else x for x in cells)
         return delimiter.join(f"{quote}{text}{quote}" for text in texts)
 
-    step = draws.choice([1, -1])
+    step = rng.choice([1, -1])
     lines = [line(cells[::step]) for cells in [heading, *rows]]
-    for extra in draws.choices(["", "  ", delimiter, "# checked"], k=draws.randrange(3)):
-        lines.insert(draws.randrange(len(lines) + 1), extra)
-    title = draws.choice([[], ["Labels of the second run"]])
-    text = draws.choice(["\n", "\r\n", "\r"]).join(title + lines + draws.choice([[], [""]]))
-    return text.encode(draws.choice(["utf-8", "utf-8-sig", "utf-16"]))
+    for extra in rng.choices(["", "  ", delimiter, "# checked"], k=rng.randrange(3)):
+        lines.insert(rng.randrange(len(lines) + 1), extra)
+    title = rng.choice([[], ["Labels of the second run"]])
+    text = rng.choice(["\n", "\r\n", "\r"]).join(title + lines + rng.choice([[], [""]]))
+    return text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
 
 
-def some_labels(draws):
+def some_labels(rng):
     kinds = [range(-3, 2000), [0.5, -1.25, 30.75, 1e-05], ["walk", "sit down", "café", "猫"]]
-    return draws.choices(draws.choice(kinds), k=draws.randint(1, 8))
+    return rng.choices(rng.choice(kinds), k=rng.randint(1, 8))
 
 
 def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
     names = [f"é {number}.png" for number in range(8)]
     paths = [str(write(tmp_path / name, b"")) for name in names]
     file = tmp_path / "labels.csv"
-    for draws in rounds(200):
-        labels = some_labels(draws)
-        write(file, data := saved_somehow(draws, ("frame", "label"), list(enumerate(labels))))
+    for rng in rounds(200):
+        labels = some_labels(rng)
+        write(file, data := saved_somehow(rng, ("frame", "label"), list(enumerate(labels))))
         (found,) = labels_by_video(file, ["v.mp4"], [len(labels)], {})
         assert found.rows.tolist() == labels, data
 
         rows = list(zip(names, labels, strict=False))
-        write(file, data := saved_somehow(draws, ("path", "label"), rows))
+        write(file, data := saved_somehow(rng, ("path", "label"), rows))
         listed, targets, classes, _ = find_images(file)
         assert list(listed) == paths[: len(labels)], data
         assert [classes[x] if classes else x for x in targets.tolist()] == labels, data
@@ -76,14 +78,15 @@ SCRAPS = [
 
 def test_any_text_gives_labels_or_names_the_file(tmp_path):
     write(tmp_path / "a.png", b"")
-    file, outcomes = tmp_path / "labels.csv", set()
+    file = tmp_path / "labels.csv"
+    outcomes = set()
     readers = [
         lambda: len(labels_by_video(file, ["v.mp4"], [2], {})[0].rows) == 2,
         lambda: len((found := find_images(file)).paths) == len(found.targets) > 0,
     ]
-    for draws in rounds(500):
-        data = "".join(draws.choices(SCRAPS, k=draws.randrange(12))).encode()
-        write(file, draws.randbytes(draws.randrange(9)) if draws.random() < 0.05 else data)
+    for rng in rounds(500):
+        data = "".join(rng.choices(SCRAPS, k=rng.randrange(12))).encode()
+        write(file, rng.randbytes(rng.randrange(9)) if rng.random() < 0.05 else data)
         for read in readers:
             try:
                 assert read(), data
@@ -103,10 +106,10 @@ def test_a_long_line_takes_no_long_time(tmp_path, scrap):
 
 
 def test_any_pattern_expands_as_the_library_does_or_is_refused(monkeypatch):
-    monkeypatch.setattr(braces, "MOST_NAMES", 20)
+    monkeypatch.setattr(braces, "MAX_NAMES", 20)
     scraps = [*"{{}},,a-0", "..", "{1..3}", "{10..01..4}", "{c..a}", "{-2..2..0}", "{a,b}"]
-    for draws in rounds(1000):
-        pattern = "".join(draws.choices(scraps, k=draws.randrange(8)))
+    for rng in rounds(1000):
+        pattern = "".join(rng.choices(scraps, k=rng.randrange(8)))
         try:
             found = braces.expand(pattern)
         except ValueError as error:
@@ -137,22 +140,24 @@ def test_an_enormous_pattern_is_refused(pattern):
 
 def archive_of(members, form):
     file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w", format=form) as archive:
+    with tarfile.open(fileobj=file, mode="w", format=form) as tar:
         for name, data, extended in members:
             member = tarfile.TarInfo(name)
-            member.size, member.pax_headers = len(data), extended
-            archive.addfile(member, io.BytesIO(data))
+            member.size = len(data)
+            member.pax_headers = extended
+            tar.addfile(member, io.BytesIO(data))
         return file.getvalue() + bytes(1024)
 
 
 def samples_in(data):
     """Those before any damage, and whether there was some."""
-    found = tar_format.index(io.BytesIO(data))
-    bounds, samples = found["bounds"].tolist(), []
+    found = archive.index(io.BytesIO(data))
+    bounds = found["bounds"].tolist()
+    samples = []
     try:
         for start, stop in itertools.pairwise(bounds):
-            samples.append(tar_format.parse_sample(data[start:stop], ""))
-    except Damaged:
+            samples.append(archive.parse_sample(data[start:stop], ""))
+    except CorruptData:
         return samples, True
     return samples, bool(str(found["fault"]))
 
@@ -166,10 +171,10 @@ def test_a_cut_or_a_changed_header_is_noticed():
     whole, is_damaged = samples_in(data)
     assert (len(whole), is_damaged) == (2, False)
     headers = [at for at in range(0, len(data), 512) if data[at + 257 :].startswith(b"ustar")]
-    for draws in rounds(200):
-        at = draws.choice(headers) + draws.choice([*range(148), *range(156, 512)])
-        changed = data[:at] + bytes([data[at] ^ draws.randint(1, 127)]) + data[at + 1 :]
-        samples, is_damaged = samples_in(draws.choice([changed, data[: at + 1]]))
+    for rng in rounds(200):
+        at = rng.choice(headers) + rng.choice([*range(148), *range(156, 512)])
+        changed = data[:at] + bytes([data[at] ^ rng.randint(1, 127)]) + data[at + 1 :]
+        samples, is_damaged = samples_in(rng.choice([changed, data[: at + 1]]))
         assert is_damaged
         assert samples == whole[: len(samples)]
 
@@ -178,21 +183,19 @@ def test_any_header_with_a_right_checksum_ends_in_samples_or_an_error():
     keys = ["size", "path", "hdrcharset"]
     keys += [f"GNU.sparse.{key}" for key in ("map", "size", "realsize", "major", "minor")]
     outcomes = set()
-    for draws in rounds(300):
+    for rng in rounds(300):
         values = [*NUMBERS, "x", "0,1", "5,9,0,1", "0,-1", "1", "0"]
-        extended = {
-            key: str(draws.choice(values)) for key in draws.sample(keys, draws.randrange(4))
-        }
-        form = draws.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+        extended = {key: str(rng.choice(values)) for key in rng.sample(keys, rng.randrange(4))}
+        form = rng.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
         data = bytearray(archive_of([*MEMBERS, ("c.x", b"1\n0\n1\n", extended), *MEMBERS], form))
         headers = [at for at in range(0, len(data), 512) if data[at + 257 : at + 262] == b"ustar"]
-        for at in draws.sample(headers, draws.randrange(3)):
+        for at in rng.sample(headers, rng.randrange(3)):
             header = memoryview(data)[at : at + 512]
-            header[156] = draws.choice(b"0125LKSxg?")
-            header[482] = draws.randrange(2)
+            header[156] = rng.choice(b"0125LKSxg?")
+            header[482] = rng.randrange(2)
             for field in (124, 386, 398, 483):
-                if draws.random() < 0.5:
-                    number = draws.choice(NUMBERS)
+                if rng.random() < 0.5:
+                    number = rng.choice(NUMBERS)
                     header[field : field + 12] = number.to_bytes(12, "big", signed=True)
                     header[field] |= 0x80
             header[148:156] = b" " * 8
@@ -211,9 +214,9 @@ def test_a_cached_index_is_right_whatever_befalls_its_file(cache):
     (stored,) = cache.rglob("*.npz")
     data = stored.read_bytes()
     spoilt = [data.replace(b"(9000,)", b"(1000,)"), data.replace(b"<i8", b"<i4")]
-    for draws in rounds(50):
-        at = draws.choice([draws.randrange(200), len(data) - draws.randrange(1, 1000)])
-        spoilt.append(data[:at] + draws.choice([b"", draws.randbytes(1) + data[at + 1 :]]))
+    for rng in rounds(50):
+        at = rng.choice([rng.randrange(200), len(data) - rng.randrange(1, 1000)])
+        spoilt.append(data[:at] + rng.choice([b"", rng.randbytes(1) + data[at + 1 :]]))
     for each in spoilt:
         stored.write_bytes(each)
         np.testing.assert_equal(cached("test", "a", "1", build), build())

@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 
 from stoker import DataLoader
 from stoker.readers import DecodeBatch, Images, Normalize, decode_image
-from stoker.readers.image_geometry import Framing
+from stoker.readers.images.geometry import CropOptions
 from tests.readers.data import chw, encode, flat, mean_error, number_of, picture, write
 
 PHOTO = encode(picture(), quality=90)
@@ -51,7 +51,8 @@ def test_a_folder_has_image_folders_classes_and_order(tmp_path):
 
 
 def test_lists_and_flat_folders(tmp_path):
-    a, b = write(tmp_path / "x/a.png", flat(1)), write(tmp_path / "y/b.png", flat(2))
+    a = write(tmp_path / "x/a.png", flat(1))
+    b = write(tmp_path / "y/b.png", flat(2))
     assert Images([b, a]).targets.tolist() == [1, 0]
     assert Images([b, "", a, " \n"]).classes == ["x", "y"]
     assert Images(tmp_path / "x").targets.tolist() == [0]
@@ -83,10 +84,10 @@ def test_orientation_is_applied_before_the_crop(orientation):
 def test_random_crops_are_pillows(options, side, monkeypatch):
     data = encode(picture(643, 487), quality=90, **options)
     for seed in range(6):
-        draws = np.random.default_rng(seed)
-        plan = Framing((side, side), "random", True).plan((643, 487), 1, draws)
+        rng = np.random.default_rng(seed)
+        plan = CropOptions((side, side), "random", True).plan((643, 487), 1, rng)
         monkeypatch.setattr(
-            "stoker.readers.image_decoding.rng", lambda seed=seed: np.random.default_rng(seed)
+            "stoker.readers.images.decoding.rng", lambda seed=seed: np.random.default_rng(seed)
         )
         expected = upright(data).crop(plan.box).resize((side, side), Image.Resampling.BILINEAR)
         expected = ImageOps.mirror(expected) if plan.mirror else expected
@@ -96,8 +97,9 @@ def test_random_crops_are_pillows(options, side, monkeypatch):
 @pytest.mark.parametrize("size", [(500, 375), (1000, 20)])
 def test_crops_are_drawn_as_random_resized_crop_draws_them(size):
     torch.manual_seed(0)
-    draws, blank = np.random.default_rng(0), torch.empty(1, size[1], size[0])
-    plans = [Framing((8, 8), "random", True).plan(size, 1, draws) for _ in range(1000)]
+    rng = np.random.default_rng(0)
+    blank = torch.empty(1, size[1], size[0])
+    plans = [CropOptions((8, 8), "random", True).plan(size, 1, rng) for _ in range(1000)]
     draw = transforms.RandomResizedCrop.get_params
     theirs = [draw(blank, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1000)]
     boxes = [(x, y, x + w, y + h) for y, x, h, w in theirs]

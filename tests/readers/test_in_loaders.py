@@ -65,7 +65,8 @@ def test_workers_read_what_the_parent_has_read(tmp_path, make, loader, options):
     reader = make(tmp_path)
     expected = list(map(plain, reader))
     assert len(expected) == 48
-    batches, sampler = loader(reader, 5, sampler=reader.sampler(), **options), reader.sampler()
+    batches = loader(reader, 5, sampler=reader.sampler(), **options)
+    sampler = reader.sampler()
     for _ in range(2):
         assert rows(batches) == [expected[index] for index in sampler]
     assert list(map(plain, reader)) == expected

@@ -17,7 +17,9 @@ def saved(folder, text, name="labels.csv"):
     return write(folder / name, text.encode() if isinstance(text, str) else text)
 
 
-WHOLE, HALVES, NAMES = [3, 1, 4, 1], [0.5, 1.25, -2, 3.5], ["walk", "run", "sit down", "é"]
+WHOLE = [3, 1, 4, 1]
+HALVES = [0.5, 1.25, -2, 3.5]
+NAMES = ["walk", "run", "sit down", "é"]
 PAIRS = [[3, 1], [4, 1], [5, 9], [2, 6]]
 
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from stoker import DataLoader
-from stoker.readers import Images, TarShards, retries
-from stoker.readers.index_pages import names_on
-from stoker.readers.remote import Remote
+from stoker.readers import Images, TarShards
+from stoker.readers.remote import retries
+from stoker.readers.remote.files import RemoteFiles, names_on
 from tests.readers.data import class_of, encode, flat, number_of, numbered_tar, picture, write
 
 
@@ -46,7 +46,7 @@ def served(tmp_path_factory, loopback_only):
 
 @pytest.fixture(autouse=True)
 def control(served, monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES", (0.001,) * 7)
+    monkeypatch.setattr(retries, "BACKOFF_SECONDS", (0.001,) * 7)
     for file in served[0].iterdir():
         file.unlink()
     return served[0]
@@ -175,7 +175,7 @@ def test_a_signed_url_is_sent_as_it_is(served, control):
 def test_the_users_settings_of_fsspec_hold(served, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": {"read_timeout": 7}})
     monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": {"headers": {"Key": "1"}}})
-    remote = Remote([served[1], "s3://bucket"])
+    remote = RemoteFiles([served[1], "s3://bucket"])
     assert remote._system(served[1]).client_kwargs["headers"]["Key"] == "1"
     config = remote._system("s3://bucket").config_kwargs
     assert (config["read_timeout"], config["max_pool_connections"]) == (7, 32)

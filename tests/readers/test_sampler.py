@@ -33,7 +33,8 @@ READER = Blocks([10] * 20)
 )
 def test_ranks_share_out_every_record(sizes, ranks, workers, batch, shuffle, drop_last, forward):
     options = {"drop_last": drop_last, "num_workers": workers, "batch_size": batch}
-    reader, total = Blocks(sizes, forward), sum(sizes)
+    reader = Blocks(sizes, forward)
+    total = sum(sizes)
     samplers = [
         reader.sampler(shuffle, num_replicas=ranks, rank=r, **options) for r in range(ranks)
     ]
@@ -68,7 +69,9 @@ def test_epochs_follow_by_themselves_or_are_set():
 
 @pytest.mark.parametrize("taken", [0, 37, 200])
 def test_resuming(taken):
-    whole, first, second = READER.sampler(seed=5), READER.sampler(seed=5), READER.sampler()
+    whole = READER.sampler(seed=5)
+    first = READER.sampler(seed=5)
+    second = READER.sampler()
     expected = [*whole, *whole, *whole]
     head = [*first, *itertools.islice(first, taken)]
     second.load_state_dict(first.state_dict())

@@ -94,7 +94,8 @@ def test_a_value_that_crashes_lmdb_is_named_and_can_be_skipped(tmp_path):
 
 def test_two_readers_share_a_database(tmp_path):
     path = write_lmdb(tmp_path / "a", range(3))
-    first, second = LmdbShards(path), LmdbShards(path)
+    first = LmdbShards(path)
+    second = LmdbShards(path)
     assert (first[0], second[1], pickle.loads(pickle.dumps(first))[2]) == (b"0", b"1", b"2")
 
 
@@ -102,7 +103,9 @@ def test_two_readers_share_a_database(tmp_path):
 def test_the_next_shard_is_opened_before_it_is_needed(tmp_path, monkeypatch, shuffle):
     for number in range(20):
         write_lmdb(tmp_path / str(number), [number])
-    reader, opened, open_now = LmdbShards(tmp_path, value_of), {}, lmdb.open
+    reader = LmdbShards(tmp_path, value_of)
+    opened = {}
+    open_now = lmdb.open
 
     def note(path, **options):
         opened[int(os.path.basename(path))] = threading.current_thread()
@@ -154,7 +157,8 @@ def test_gzip_is_entered_anywhere(tmp_path):
 
 
 SAMPLE = 2560
-PLAIN, ZIPPED = numbered_tar(range(40)), numbered_tar(range(40), "w:gz")
+PLAIN = numbered_tar(range(40))
+ZIPPED = numbered_tar(range(40), "w:gz")
 
 
 @pytest.mark.parametrize(
@@ -180,7 +184,7 @@ def test_a_damaged_shard_gives_whole_samples_and_then_an_error(tmp_path, data):
         reader[-1]
 
 
-def test_a_failed_checksum_condemns_the_whole_shard(tmp_path):
+def test_a_failed_checksum_fails_the_whole_shard(tmp_path):
     data = ZIPPED[:9000] + bytes([ZIPPED[9000] ^ 1]) + ZIPPED[9001:]
     with pytest.raises(OSError, match=r"bad\.tgz.*corrupt"):
         TarShards(write(tmp_path / "bad.tgz", data))
@@ -192,8 +196,10 @@ def test_badly_made_samples(tmp_path):
     apart = tar_bytes([("a.cls", b""), ("b.cls", b""), ("a.jpg", b"")])
     with pytest.warns(StokerWarning, match="'a' are not next to one another"):
         TarShards(write(tmp_path / "b.tar", apart))
-    file, link = io.BytesIO(), tarfile.TarInfo("a.jpg")
-    link.type, link.linkname = tarfile.LNKTYPE, "b.jpg"
+    file = io.BytesIO()
+    link = tarfile.TarInfo("a.jpg")
+    link.type = tarfile.LNKTYPE
+    link.linkname = "b.jpg"
     with tarfile.open(fileobj=file, mode="w") as archive:
         archive.addfile(link)
     with pytest.raises(OSError, match="hard link"):
@@ -204,7 +210,7 @@ def test_an_index_is_only_a_cache(tmp_path, cache, monkeypatch):
     path = write(tmp_path / "a.tar", numbered_tar([1, 2]))
     assert list(TarShards(path, class_of)) == [1, 2]
     with monkeypatch.context() as patch:
-        patch.delattr("stoker.readers.tar_format.index")
+        patch.delattr("stoker.readers.tar.archive.index")
         assert list(TarShards(path, class_of)) == [1, 2]
 
     before = path.stat()

@@ -8,7 +8,7 @@ import torch
 
 from stoker import DataLoader, StokerWarning
 from stoker.readers import Video
-from stoker.readers.video_decoder import Decoder
+from stoker.readers.video.decoder import Decoder
 from tests.readers.data import mean_error, straight_decode, write, write_video
 from tests.support.events import eventually
 
@@ -55,7 +55,8 @@ def path(tmp_path_factory):
 @pytest.mark.parametrize("name", KINDS)
 def test_frame_i_is_frame_i_of_a_straight_decode(tmp_path, name):
     path = write_video(tmp_path / name, **KINDS[name])
-    expected, video = straight_decode(path), Video(path)
+    expected = straight_decode(path)
+    video = Video(path)
     assert len(video) == len(expected) == (35 if name == "edit-list.mp4" else 40)
     order = list(range(len(video)))
     for index in order[::-1] + order + random.Random(0).choices(order, k=60):
@@ -104,7 +105,8 @@ def test_short_videos_are_reported(path, tmp_path):
 
 @pytest.mark.parametrize(("shuffle", "most"), [(False, 1), (True, 4)])
 def test_the_sampler_seeks_at_most_once_a_block(path, monkeypatch, shuffle, most):
-    seeks, seek = [], Decoder._seek
+    seeks = []
+    seek = Decoder._seek
     monkeypatch.setattr(Decoder, "_seek", lambda self, key: (seeks.append(key), seek(self, key)))
     video = Video(path, clip=3)
     for index in video.sampler(shuffle):
@@ -113,14 +115,16 @@ def test_the_sampler_seeks_at_most_once_a_block(path, monkeypatch, shuffle, most
 
 
 def test_a_workers_share_of_an_ordered_epoch_needs_one_decoder(path):
-    video, before = Video(path), psutil.Process().num_fds()
+    video = Video(path)
+    before = psutil.Process().num_fds()
     for index in [*range(10), *range(30, 40), *range(60, 70), 90]:
         video[index]
     assert psutil.Process().num_fds() - before == 1
 
 
-def test_two_stretches_read_in_turns_keep_a_decoder_each(path, monkeypatch):
-    seeks, seek = [], Decoder._seek
+def test_two_ranges_read_alternately_keep_a_decoder_each(path, monkeypatch):
+    seeks = []
+    seek = Decoder._seek
     monkeypatch.setattr(Decoder, "_seek", lambda self, key: (seeks.append(key), seek(self, key)))
     video = Video(path)
     for index in video.sampler(False, batch_size=8, num_workers=2):
@@ -132,7 +136,8 @@ def test_many_files_keep_few_open(path):
     links = [path.with_name(f"link{number}.mp4") for number in range(40)]
     for link in links:
         link.symlink_to(path)
-    video, before = Video(links, stride=96), psutil.Process().num_fds()
+    video = Video(links, stride=96)
+    before = psutil.Process().num_fds()
     assert len(torch.stack(list(video)).unique(dim=0)) == 1
     assert psutil.Process().num_fds() - before <= 12
     for index in video.sampler():
@@ -145,7 +150,9 @@ def test_the_next_video_is_opened_before_it_is_needed(path, tmp_path, monkeypatc
     links = [tmp_path / f"{number}.mp4" for number in range(20)]
     for link in links:
         link.symlink_to(path)
-    video, opened, open_now = Video(links, stride=48), [], av.open
+    video = Video(links, stride=48)
+    opened = []
+    open_now = av.open
 
     def note(name, **options):
         opened.append((name, threading.current_thread() is threading.main_thread()))
@@ -161,7 +168,7 @@ def test_the_next_video_is_opened_before_it_is_needed(path, tmp_path, monkeypatc
     assert len(opened) == 20
 
 
-def test_a_video_that_fails_to_open_ahead_raises_in_its_turn(path, tmp_path):
+def test_a_video_that_fails_to_open_ahead_raises_when_it_is_read(path, tmp_path):
     gone = write(tmp_path / "gone.mp4", path.read_bytes())
     video = Video([path, gone], stride=32)
     gone.unlink()
@@ -183,12 +190,13 @@ def test_a_truncated_video_gives_its_start_and_then_an_error(tmp_path, suffix):
         video[good]
 
 
-def test_corruption_spoils_only_its_own_stretch(path, tmp_path):
+def test_corruption_affects_only_its_own_keyframe_interval(path, tmp_path):
     data = bytearray(path.read_bytes())
     with av.open(str(path)) as container:
         key = [packet for packet in container.demux() if packet.is_keyframe][3]
     data[key.pos : key.pos + key.size] = b"\x7f" * key.size
-    video, expected = Video(write(tmp_path / "bad.mp4", data)), straight_decode(path)
+    video = Video(write(tmp_path / "bad.mp4", data))
+    expected = straight_decode(path)
     assert len(video) == 96
     for index in range(96):
         if 36 <= index < 48:
@@ -198,7 +206,7 @@ def test_corruption_spoils_only_its_own_stretch(path, tmp_path):
             assert torch.equal(video[index], expected[index])
 
 
-def test_workers_read_stretches_of_their_own(path):
+def test_workers_read_ranges_of_their_own(path):
     video = Video(path, range(96), transform=lambda _: torch.utils.data.get_worker_info().id)
     options = {"batch_size": 10, "num_workers": 2}
     seen = {0: [], 1: []}

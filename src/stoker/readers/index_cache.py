@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.readers.faults import cause
+from stoker.readers.errors import cause
 
 _T = TypeVar("_T")
 Arrays = dict[str, NDArray[Any]]
 
-_FORMAT = 1
-_BUILT_AT_ONCE = 16
+_FORMAT = 2
+MAX_INDEXING_THREADS = 16
 
 
 def cache_root() -> str:
@@ -82,7 +82,7 @@ def index_all(locations: Sequence[str], index: Callable[[str], _T]) -> list[_T |
             # A copy, since the traceback would keep the file open.
             return type(error)(cause(error))
 
-    pool = ThreadPoolExecutor(_BUILT_AT_ONCE, thread_name_prefix="stoker-index")
+    pool = ThreadPoolExecutor(MAX_INDEXING_THREADS, thread_name_prefix="stoker-index")
     try:
         return list(pool.map(attempt, locations))
     finally:

@@ -58,7 +58,7 @@ def as_list(given: Location | Iterable[Location]) -> list[str]:
 def natural(path: str) -> tuple[list[Any], str]:
     """A sort key that puts shard2 before shard10."""
     parts = re.split(r"([0-9]+)", path)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], path
 
 
 def walk(root: str, above: frozenset[str] = frozenset()) -> Iterator[tuple[str, list[str]]]:

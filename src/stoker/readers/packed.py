@@ -13,12 +13,16 @@ from numpy.typing import NDArray
 
 
 class PackedBytes:
+    """A list of byte strings, as their concatenation and their offsets in it."""
+
     def __init__(self, blob: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
-        self.blob, self.offsets = blob, offsets
+        self.blob = blob
+        self.offsets = offsets
 
     @classmethod
     def of(cls, items: Iterable[bytes]) -> PackedBytes:
-        blob, offsets = bytearray(), array("q", [0])
+        blob = bytearray()
+        offsets = array("q", [0])
         for item in items:
             blob += item
             offsets.append(len(blob))
@@ -35,6 +39,8 @@ class PackedBytes:
 
 
 class PackedPaths(Sequence[str]):
+    """A sequence of paths, kept as `PackedBytes`."""
+
     def __init__(self, paths: Iterable[str]) -> None:
         self._packed = PackedBytes.of(map(os.fsencode, paths))
 
@@ -46,7 +52,7 @@ class PackedPaths(Sequence[str]):
         return re.search(re.escape(os.fsencode(text)), self._packed.blob.data) is not None
 
     def __getitem__(self, index: Any) -> Any:
-        place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[each] for each in place]
-        return os.fsdecode(self._packed[place])
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        return os.fsdecode(self._packed[position])

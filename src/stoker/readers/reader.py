@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from stoker.readers.faults import unreadable
+from stoker.readers.errors import unreadable
 from stoker.readers.sampler import BlockSampler, Layout
 
 
 class Reader(Dataset[Any]):
+    """The base of the readers: a map-style dataset that can make a sampler to suit it."""
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -39,11 +41,11 @@ class Reader(Dataset[Any]):
             seed: Must be the same on every rank.
             window: None leaves it to the reader.
             num_replicas: The number of ranks. None: from torch.distributed if initialised, or 1.
-            rank: This process's. Each rank gets a stretch of the same length.
+            rank: This process's. Each rank gets as many records.
             drop_last: Even out the ranks by leaving out a few records, not by repeating a few.
             batch_size: The loader's; give it with `num_workers`.
-            num_workers: The loader's. Batches then take turns among that many stretches, so that
-                each worker reads its own.
+            num_workers: The loader's. Batches then come in turn from that many ranges of
+                blocks, so that each worker reads its own.
         """
         return BlockSampler(
             self._layout(),
@@ -61,13 +63,14 @@ class Reader(Dataset[Any]):
         raise NotImplementedError
 
     def _record(self, index: int) -> int:
-        record, length = operator.index(index), len(self)
+        record = operator.index(index)
+        length = len(self)
         if not -length <= record < length:
             raise IndexError(f"{type(self).__name__} has {length} records, so none is {record}.")
         return record % length
 
 
-class Parts:
+class FileRecords:
     """The records of several files, end to end.
 
     What cannot be read of a file counts as one last record of it, which raises the file's fault.
@@ -80,44 +83,40 @@ class Parts:
         if faults and not any(counts):
             first = min(faults)
             raise unreadable(paths[first], faults[first])
-        self.paths, self._counts, self._faults = paths, counts, faults
-        lengths = (count + (part in faults) for part, count in enumerate(counts))
+        self.paths = paths
+        self._counts = counts
+        self._faults = faults
+        lengths = (count + (file in faults) for file, count in enumerate(counts))
         self.starts = list(itertools.accumulate(lengths, initial=0))
 
     def __len__(self) -> int:
         return self.starts[-1]
 
     def locate(self, record: int) -> tuple[int, int]:
-        part = bisect.bisect_right(self.starts, record) - 1
-        return part, record - self.starts[part]
+        file = bisect.bisect_right(self.starts, record) - 1
+        return file, record - self.starts[file]
 
-    def holding(self, records: Iterable[int]) -> list[int]:
+    def files_of(self, records: Iterable[int]) -> list[int]:
         """The file of each record."""
         return [self.locate(record % len(self))[0] for record in records]
 
-    def is_readable(self, part: int, place: int) -> bool:
-        return place < self._counts[part]
+    def is_readable(self, file: int, position: int) -> bool:
+        return position < self._counts[file]
 
     def locate_readable(self, record: int) -> tuple[int, int]:
-        part, place = self.locate(record)
-        if not self.is_readable(part, place):
-            extent = "the rest" if place else "all"
-            what = f"record {record}, which stands for {extent} of {self.paths[part]}"
-            raise unreadable(what, self._faults[part])
-        return part, place
+        file, position = self.locate(record)
+        if not self.is_readable(file, position):
+            extent = "the rest" if position else "all"
+            what = f"record {record}, which stands for {extent} of {self.paths[file]}"
+            raise unreadable(what, self._faults[file])
+        return file, position
 
     def edges(self, block_starts: Callable[[int, int], Iterable[int]]) -> NDArray[np.int64]:
         """`block_starts(part, count)` tells where the blocks of a file begin."""
         inner = (
-            self.starts[part] + start
-            for part, count in enumerate(self._counts)
-            for start in (block_starts(part, count) if count else ())
+            self.starts[file] + start
+            for file, count in enumerate(self._counts)
+            for start in (block_starts(file, count) if count else ())
             if start < count
         )
         return np.unique(np.fromiter(itertools.chain(self.starts, inner), np.int64))
-
-
-def optional_function(name: str, value: Any) -> Any:
-    if value is not None and not callable(value):
-        raise TypeError(f"{name} must be a function or None, but it is {value!r}.")
-    return value

@@ -11,16 +11,15 @@ import torch.distributed
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
-from stoker.samplers.base import RankSampler
-from stoker.samplers.base import whole_number as whole_number
+from stoker.samplers.base import RankSampler, whole_number
 
-_BLOCKS_ANNOUNCED = 8
+MAX_UPCOMING_BLOCKS = 8
 
 Span = tuple[int, int]
 
 
 class Layout(NamedTuple):
-    """How a reader's records lie. Block b holds the indices from edges[b] up to edges[b + 1]."""
+    """The blocks of a reader's records. Block b is the indices from edges[b] to edges[b + 1]."""
 
     edges: NDArray[np.int64]
     window: int  # blocks mixed at a time, unless the user says otherwise
@@ -28,14 +27,14 @@ class Layout(NamedTuple):
     opens_ahead: bool = True
 
 
-class Announcing(int):
-    """An index that names a record of each coming block. Only indices travel to workers."""
+class IndexWithUpcoming(int):
+    """An index that also names a record of each upcoming block, for workers to open ahead."""
 
-    coming: tuple[int, ...] = ()
+    upcoming: tuple[int, ...] = ()
 
 
 class BlockSampler(RankSampler):
-    """See `Reader.sampler`."""
+    """The sampler that `Reader.sampler` gives."""
 
     def __init__(
         self,
@@ -64,13 +63,14 @@ class BlockSampler(RankSampler):
             raise ValueError(f"rank must be below num_replicas, {num_replicas}, but it is {rank}.")
         if (batch_size is None) != (num_workers is None):
             raise ValueError("Give both batch_size and num_workers, as in the loader, or neither.")
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
         self.seed = whole_number("seed", seed, 0)
         self.epoch = 0
         self._layout = layout
         self._window = layout.window if window is None else whole_number("window", window, 1)
-        self._lanes = max(1, whole_number("num_workers", num_workers or 0, 0))
-        self._turn = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self._workers = max(1, whole_number("num_workers", num_workers or 0, 0))
+        self._batch_size = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
         if self.num_replicas > 1:
             self.__class__ = SplitBlockSampler
 
@@ -84,70 +84,77 @@ class BlockSampler(RankSampler):
             "shuffle": self.shuffle,
             "window": self._window,
             "drop_last": self.drop_last,
-            "num_workers": self._lanes,
-            "batch_size": self._turn,
+            "num_workers": self._workers,
+            "batch_size": self._batch_size,
         }
 
     def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[int]:
         return itertools.islice(self._whole_order(seed, epoch, ranks, rank), start, None)
 
     def _whole_order(self, seed: int, epoch: int, ranks: int, rank: int) -> Iterator[int]:
-        """Each rank has one stretch of the epoch's blocks, and each lane a stretch of that."""
-        blocks, share = np.arange(len(self._layout.edges) - 1), self._length(ranks, rank)
+        """Each rank has one range of the epoch's blocks, and each worker a range within that."""
+        blocks = np.arange(len(self._layout.edges) - 1)
+        share = self._length(ranks, rank)
         if self.shuffle:
             np.random.default_rng([seed, epoch]).shuffle(blocks)
-        rounds, rest = divmod(share, self._turn * self._lanes)
-        start, lanes = rank * share, []
-        for lane in range(self._lanes):
-            length = rounds * self._turn + min(max(rest - lane * self._turn, 0), self._turn)
-            draws = np.random.default_rng([seed, epoch, rank + 1, lane + 1])
-            lanes.append(self._mix(self._spans(blocks, start, length), draws))
+        rounds, rest = divmod(share, self._batch_size * self._workers)
+        start = rank * share
+        by_worker = []
+        for worker in range(self._workers):
+            length = rounds * self._batch_size + min(
+                max(rest - worker * self._batch_size, 0), self._batch_size
+            )
+            rng = np.random.default_rng([seed, epoch, rank + 1, worker + 1])
+            by_worker.append(self._mix(self._spans(blocks, start, length), rng))
             start += length
-        if self._lanes == 1:
-            yield from lanes[0]
+        if self._workers == 1:
+            yield from by_worker[0]
             return
         for _ in range(rounds + 1):
-            for indices in lanes:
-                yield from itertools.islice(indices, self._turn)
+            for indices in by_worker:
+                yield from itertools.islice(indices, self._batch_size)
 
     def _spans(self, blocks: NDArray[Any], start: int, length: int) -> Iterator[Span]:
-        """A stretch of the blocks laid end to end. Past the end, it starts again."""
+        """A range of the blocks laid end to end. Past the end, it starts again."""
         edges = self._layout.edges
         ends = np.cumsum(np.diff(edges)[blocks])
         while length:
             start %= int(ends[-1])
-            place = int(ends.searchsorted(start, "right"))
-            left = int(ends[place]) - start
-            first, taken = int(edges[blocks[place] + 1]) - left, min(left, length)
+            position = int(ends.searchsorted(start, "right"))
+            left = int(ends[position]) - start
+            first = int(edges[blocks[position] + 1]) - left
+            taken = min(left, length)
             yield first, first + taken
-            start, length = start + taken, length - taken
+            start = start + taken
+            length = length - taken
 
-    def _mix(self, spans: Iterator[Span], draws: np.random.Generator) -> Iterator[int]:
+    def _mix(self, spans: Iterator[Span], rng: np.random.Generator) -> Iterator[int]:
         width = self._window if self.shuffle else 1
-        queued = list(itertools.islice(spans, width + _BLOCKS_ANNOUNCED))
+        queued = list(itertools.islice(spans, width + MAX_UPCOMING_BLOCKS))
         while queued:
-            window, queued = queued[:width], queued[width:]
+            window = queued[:width]
+            queued = queued[width:]
             queued += itertools.islice(spans, width)
-            indices = self._shuffled(window, draws) if self.shuffle else range(*window[0])
+            indices = self._shuffled(window, rng) if self.shuffle else range(*window[0])
             if not self._layout.opens_ahead:
                 yield from indices
                 continue
-            coming = tuple(first for first, _ in window + queued)
-            for index in map(Announcing, indices):
-                index.coming = coming
+            upcoming = tuple(first for first, _ in window + queued)
+            for index in map(IndexWithUpcoming, indices):
+                index.upcoming = upcoming
                 yield index
 
-    def _shuffled(self, window: list[Span], draws: np.random.Generator) -> Iterator[int]:
+    def _shuffled(self, window: list[Span], rng: np.random.Generator) -> Iterator[int]:
         indices = np.concatenate([np.arange(*span) for span in window])
-        places = draws.permutation(len(indices))
+        positions = rng.permutation(len(indices))
         if self._layout.forward_only:
             cuts = np.cumsum([stop - first for first, stop in window])
-            for own in np.split(places, cuts[:-1]):
+            for own in np.split(positions, cuts[:-1]):
                 own.sort()
         mixed = np.empty_like(indices)
-        mixed[places] = indices
+        mixed[positions] = indices
         return map(int, mixed)
 
 
 class SplitBlockSampler(BlockSampler, DistributedSampler[int]):
-    """Frameworks split any sampler by rank again, unless it is a DistributedSampler."""
+    """A `BlockSampler` of several ranks. Frameworks split all but a DistributedSampler again."""

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stoker.readers.faults import reading
+from stoker.readers.errors import reading
 
 Number = int | float
 
@@ -88,7 +88,8 @@ def sniff_delimiter(lines: Sequence[Line]) -> str | None:
 def split_rows(lines: Sequence[Line], delimiter: str | None, path: str) -> Iterator[Row]:
     at = 0
     while at < len(lines):
-        (number, text), used = lines[at], 1
+        number, text = lines[at]
+        used = 1
         if delimiter is None:
             cells = [text.strip().strip('"')]
         elif '"' not in text:

@@ -1,0 +1,1 @@
+"""`Images`, and the decoding and batch transforms that go with it."""

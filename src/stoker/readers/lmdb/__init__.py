@@ -1,0 +1,1 @@
+"""`LmdbShards`: the values of LMDB databases."""

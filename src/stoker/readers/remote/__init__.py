@@ -1,0 +1,1 @@
+"""Reading from S3 and HTTP servers."""

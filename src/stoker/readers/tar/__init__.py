@@ -1,0 +1,1 @@
+"""`TarShards`: the samples of WebDataset's tar shards."""

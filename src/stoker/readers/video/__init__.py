@@ -1,0 +1,1 @@
+"""`Video`: indexing, decoding and labelling the frames of video files."""
