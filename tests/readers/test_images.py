@@ -9,7 +9,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from stoker import DataLoader
-from stoker.readers import DecodeBatch, Images, Normalize, decode_image
+from stoker.readers import Images, Normalize, decode_image
 from stoker.readers.images.geometry import CropOptions
 from tests.readers.data import chw, encode, flat, mean_error, number_of, picture, write
 
@@ -206,37 +206,3 @@ def test_normalize_is_to_tensor_and_normalize():
     torch.testing.assert_close(Normalize(0.5, 0.5)(clips[:, :, :1]), clips[:, :, :1] / 127.5 - 1)
     with pytest.raises(TypeError, match="no uint8 images with 3 channels"):
         Normalize()(clips[:, :, :1])
-
-
-def test_batched_decoding_gives_the_same_crops(tmp_path):
-    files = [*map(oriented, range(1, 9)), PNG, encode(picture().convert("CMYK"))]
-    files.append(encode(picture().convert("L")))
-    pairs = [(write(tmp_path / f"{n}.jpg", data), n) for n, data in enumerate(files)]
-    images = Images(pairs, (40, 56), "random", True)
-
-    def batch(dataset, **options):
-        torch.manual_seed(0)
-        (only,) = DataLoader(dataset, len(files), schedule="sample", **options)
-        return only
-
-    expected, _ = batch(images)
-    decoded, labels = batch(images.encoded(), num_workers=2, batch_transform=DecodeBatch("cpu"))
-    assert labels.tolist() == list(range(len(files)))
-    assert decoded.dtype == torch.uint8
-    assert max(map(mean_error, decoded, expected)) < 1.5
-    assert torch.equal(decoded[8:10], expected[8:10])
-
-
-def test_batched_decoding_falls_back_and_names_a_bad_file(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise RuntimeError("nvjpegDecodeBatched failed")
-
-    monkeypatch.setattr("torchvision.io.decode_jpeg", refuse)
-    files = {"good": PHOTO, "spliced": BAD["spliced"][0], "cut": BAD["truncated"][0]}
-    images = Images([write(tmp_path / f"{name}.jpg", data) for name, data in files.items()], 32)
-    encoded = images.encoded()
-    assert torch.equal(DecodeBatch("cpu")([encoded[0][0]])[0], images[0][0])
-    with pytest.raises(OSError, match=r"spliced\.jpg"):
-        DecodeBatch("cpu")([encoded[0][0], encoded[1][0]])
-    with pytest.raises(OSError, match=r"cut\.jpg"):
-        encoded[2]

@@ -6,18 +6,20 @@ which any loader collates and leaves on the CPU, where nvJPEG wants them.
 
 from __future__ import annotations
 
+import importlib.util
+import io
 import os
 import struct
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import interpolate
 
-from stoker.readers.errors import reading
+from stoker.errors import log, warn
+from stoker.readers.errors import cause, reading
 from stoker.readers.extras import require
-from stoker.readers.images import decoding, jpeg
+from stoker.readers.images import decoding
 from stoker.readers.images.batches import map_leaves
 from stoker.readers.images.geometry import CropOptions, CropPlan
 
@@ -25,6 +27,9 @@ _MAGIC = b"stoker-image"
 _HEADER = struct.Struct("<12s4d2I4?2I")
 # Whole images are decoded before they are cropped, so this bounds the memory on the device.
 MAX_PIXELS_AT_ONCE = 128 << 20
+MAX_TRIAL_ERROR = 8  # of 255: decoders round differently
+
+_Decoder = Callable[[list[torch.Tensor], torch.device], Any]
 
 
 class _Packet(NamedTuple):
@@ -41,9 +46,9 @@ def pack(data: bytes, options: CropOptions, name: str) -> bytes:
     """Whatever is unusual is decoded here in the worker, where its errors obey `on_error`."""
     source = decoding.ImageFile(data)
     plan = source.plan(options)
-    is_jpeg = source.is_plain_jpeg and data.endswith(jpeg.END)
-    if not is_jpeg:
-        data = source.render(plan).numpy().tobytes()
+    plain = source.as_plain_jpeg()
+    is_jpeg = plain is not None
+    data = plain or source.render(plan).numpy().tobytes()
     title = os.fsencode(name)
     pixels = source.size[0] * source.size[1]
     return _HEADER.pack(_MAGIC, *plan.box, *plan[1:], is_jpeg, pixels, len(title)) + title + data
@@ -57,28 +62,35 @@ def _unpack(packet: bytes) -> _Packet:
     return _Packet(os.fsdecode(packet[_HEADER.size : start]), plan, is_jpeg, pixels, data)
 
 
-def _is_packets(part: Any) -> bool:
-    if not isinstance(part, list | tuple) or not part:
+def _is_packets(node: Any) -> bool:
+    if not isinstance(node, list | tuple) or not node:
         return False
-    return all(isinstance(item, bytes) and item.startswith(_MAGIC) for item in part)
+    return all(isinstance(item, bytes) and item.startswith(_MAGIC) for item in node)
 
 
 class DecodeBatch:
     """A batch transform that turns the images of `Images(...).encoded()` into one uint8 tensor."""
 
     def __init__(self, device: torch.device | str | int = "cuda") -> None:
-        require("torchvision", "nvjpeg")
+        if importlib.util.find_spec("torchcodec") is None:
+            require("torchvision", "nvjpeg")
         self.device = torch.device(device)
         if self.device.type not in ("cuda", "cpu"):
             raise ValueError(f"JPEGs are decoded on a CUDA device or the CPU, not on {device!r}.")
         if self.device.type == "cuda" and not torch.cuda.is_available():
             raise RuntimeError("DecodeBatch found no CUDA device. Use Images without encoded().")
+        self._decoder: _Decoder | None = None  # None after the trial: the workers' way, on the CPU
+        self._is_tried = False
+        self._has_warned = False
 
     def __call__(self, batch: Any) -> Any:
         problem = "DecodeBatch found no encoded images. Give the loader Images(...).encoded()."
         return map_leaves(batch, _is_packets, self._decode, problem)
 
     def _decode(self, raw: Sequence[bytes]) -> torch.Tensor:
+        if not self._is_tried:
+            self._decoder = self._choose_decoder()
+            self._is_tried = True
         packets = list(map(_unpack, raw))
         plan = packets[0].plan
         sides = (plan.width, plan.height) if plan.transpose else (plan.height, plan.width)
@@ -99,27 +111,90 @@ class DecodeBatch:
             self._fill(batch, group)
         return batch
 
+    def _choose_decoder(self) -> _Decoder | None:
+        """The first that decodes a known image rightly on the device."""
+        colour = (200, 90, 30)
+        file = io.BytesIO()
+        require("PIL.Image", "images").new("RGB", (64, 48), colour).save(file, "JPEG")
+        data = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+        expected = torch.tensor(colour, device="cpu").view(3, 1, 1).expand(3, 48, 64)
+        failures = []
+        for name, decoder in (("TorchCodec", _by_torchcodec), ("torchvision", _by_torchvision)):
+            self._wait_for_queued_kernels()
+            try:
+                (image,) = decoder([data], self.device)
+                if (image.cpu() - expected).abs().max() > MAX_TRIAL_ERROR:
+                    raise RuntimeError("it gives wrong pixels")
+                return decoder
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except Exception as error:  # an absent or mismatched library fails in its own way
+                failures.append(f"{name}: {cause(error):.200}")
+                log.info("DecodeBatch cannot use %s", failures[-1])
+        warn(
+            f"DecodeBatch found no working JPEG decoder for {self.device} ({'; '.join(failures)}), "
+            "so it decodes on one CPU core of the training process. Use Images without encoded(), "
+            "whose workers decode, or install a build of TorchCodec or torchvision with nvJPEG."
+        )
+        return None
+
+    def _wait_for_queued_kernels(self) -> None:
+        """nvJPEG writes on a stream of its own, into memory that the caller's stream has freed.
+
+        Kernels that are still queued there, such as the last step's, may be using that memory.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
     def _fill(self, batch: torch.Tensor, group: dict[int, _Packet]) -> None:
+        if self._decoder is None:
+            for row, packet in group.items():
+                batch[row] = _decode_on_cpu(packet)
+            return
+        self._wait_for_queued_kernels()
         try:
-            images = self._decode_jpegs([packet.data for packet in group.values()])
+            images = self._decoder([packet.data for packet in group.values()], self.device)
         except torch.cuda.OutOfMemoryError:
             raise
-        except RuntimeError:
-            # One file fails the whole call. The CPU reads more kinds, and names a bad one.
-            for row, packet in group.items():
-                data = packet.data.numpy().tobytes()
-                with reading(packet.name):
-                    batch[row] = decoding.ImageFile(data).render(packet.plan)
+        except (RuntimeError, ValueError) as error:
+            reason = cause(error)
+        else:
+            for (row, packet), decoded in zip(group.items(), images, strict=True):
+                batch[row] = _frame(decoded, packet.plan)
             return
-        for (row, packet), decoded in zip(group.items(), images, strict=True):
-            batch[row] = _frame(decoded, packet.plan)
+        # One file fails the whole call, so the group is halved until that file is alone.
+        rows = list(group)
+        if len(rows) > 1:
+            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+                self._fill(batch, {row: group[row] for row in half})
+            return
+        packet = group[rows[0]]
+        batch[rows[0]] = _decode_on_cpu(packet)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"DecodeBatch cannot decode {packet.name} on {self.device} ({reason}), so it "
+                "decodes such files on the CPU, in the training process. If there are many, use "
+                "Images without encoded()."
+            )
 
-    def _decode_jpegs(self, files: list[torch.Tensor]) -> Any:
-        io = require("torchvision.io", "nvjpeg")
-        with warnings.catch_warnings():
-            # Nothing that the user can act on.
-            warnings.filterwarnings("ignore", "The image decoding", DeprecationWarning)
-            return io.decode_jpeg(files, mode=io.ImageReadMode.RGB, device=self.device)
+
+def _by_torchcodec(files: list[torch.Tensor], device: torch.device) -> Any:
+    """The successor of torchvision's decoder, which is deprecated."""
+    return importlib.import_module("torchcodec.decoders").decode_jpeg(
+        files, mode="RGB", device=device
+    )
+
+
+def _by_torchvision(files: list[torch.Tensor], device: torch.device) -> Any:
+    images = require("torchvision.io", "nvjpeg")
+    return images.decode_jpeg(files, mode=images.ImageReadMode.RGB, device=device)
+
+
+def _decode_on_cpu(packet: _Packet) -> torch.Tensor:
+    """As a worker would, which reads more kinds of JPEG and names a bad one."""
+    with reading(packet.name):
+        return decoding.ImageFile(packet.data.numpy().tobytes()).render(packet.plan)
 
 
 def _frame(image: torch.Tensor, plan: CropPlan) -> torch.Tensor:

@@ -61,16 +61,18 @@ class ImageFile:
         self._header = jpeg.read_header(data)
         self._image: Image | None = None
         self._orientation = 1
-        if self._header is None or self._header.has_metadata:
+        if self._header is None or self._header.metadata:
             self._image = self._open()
             with suppress(Exception):  # the pixels are none the worse for broken metadata
                 self._orientation = int(self._image.getexif().get(_ORIENTATION, 1))
         self.size = self._header.size if self._header else self._opened().size
         _check_size(*self.size)
 
-    @property
-    def is_plain_jpeg(self) -> bool:
-        return self._header is not None
+    def as_plain_jpeg(self) -> bytes | None:
+        """The file for another decoder, with no orientation. None unless it is an ordinary JPEG."""
+        if self._header is None or not self._data.endswith(jpeg.END):
+            return None
+        return jpeg.without_metadata(self._data, self._header)
 
     def plan(self, options: CropOptions) -> CropPlan:
         """Chooses the crop and the flip, with the sample's RNG."""

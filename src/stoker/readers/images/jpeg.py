@@ -15,6 +15,7 @@ END = b"\xff\xd9"
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _PROGRESSIVE_FRAME = 0xC2
 _METADATA = 0xE1
+_COMMENT = 0xFE
 _START_OF_SCAN = 0xDA
 _BLOCK_ROWS = 16
 MIN_REDUCED_SIDE = 16
@@ -30,7 +31,7 @@ class Header(NamedTuple):
 
     size: tuple[int, int]
     height_offset: int | None  # None if the rows do not come in order
-    has_metadata: bool  # EXIF or XMP, which may hold an orientation
+    metadata: tuple[int, ...]  # the offsets of EXIF and XMP, which may hold an orientation
 
 
 def read_header(data: bytes) -> Header | None:
@@ -40,7 +41,7 @@ def read_header(data: bytes) -> Header | None:
     """
     offset = 2
     frame = 0
-    has_metadata = False
+    metadata: tuple[int, ...] = ()
     while data.startswith(b"\xff\xd8") and offset + 10 < len(data) and data[offset] == 0xFF:
         marker = data[offset + 1]
         if marker == _START_OF_SCAN and frame:
@@ -48,12 +49,21 @@ def read_header(data: bytes) -> Header | None:
             if bits != 8 or channels not in (1, 3) or not width * height:
                 break
             in_order = data[frame + 1] in _SEQUENTIAL_FRAMES
-            return Header((width, height), frame + 5 if in_order else None, has_metadata)
+            return Header((width, height), frame + 5 if in_order else None, metadata)
         if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
             frame = offset
-        has_metadata = has_metadata or marker == _METADATA
+        if marker == _METADATA:
+            metadata += (offset,)
         offset += 1 if marker == 0xFF else 2 + (data[offset + 2] << 8 | data[offset + 3])
     return None
+
+
+def without_metadata(data: bytes, header: Header) -> bytes:
+    """The file with its metadata marked as comments, so that no decoder applies an orientation."""
+    changed = bytearray(data)
+    for offset in header.metadata:
+        changed[offset + 1] = _COMMENT
+    return bytes(changed)
 
 
 def reduction(shrinkage: float, stored: tuple[int, int]) -> int:
