@@ -2,6 +2,7 @@
 
 It serves the working folder, and under /bucket a copy of it in moto. Files in .control steer it:
 each `fail-*` is used up by one request, and holds a status or "drop"; `no-ranges` ignores ranges;
+`next-page` holds a number of times for which a listing's later pages fail;
 with `together`, a file is sent only once four are being asked for. `log` lists the GETs.
 """
 
@@ -39,6 +40,14 @@ class Handler(SimpleHTTPRequestHandler):
                 break
         else:
             fault = None
+        later = CONTROL / "next-page"
+        if (
+            "continuation-token" in self.path
+            and later.exists()
+            and (left := int(later.read_text()))
+        ):
+            later.write_text(str(left - 1))
+            fault = "503"
         self.answer(fault)
 
     def answer(self, fault):

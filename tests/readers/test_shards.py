@@ -1,3 +1,4 @@
+import gzip
 import io
 import mmap
 import os
@@ -166,12 +167,11 @@ ZIPPED = numbered_tar(range(40), "w:gz")
     [
         PLAIN[: 30 * SAMPLE + 2000],
         PLAIN[: 30 * SAMPLE + 1024],
-        PLAIN[: 30 * SAMPLE],
         PLAIN[: 30 * SAMPLE] + b"x" * 512 + PLAIN[30 * SAMPLE + 512 :],
         PLAIN[: 30 * SAMPLE + 1024] + bytes(512) + PLAIN[30 * SAMPLE + 1536 :],
         ZIPPED[: len(ZIPPED) * 3 // 4],
     ],
-    ids=["in a file", "in a sample", "between samples", "bad header", "zeroed header", "gzip"],
+    ids=["in a file", "in a sample", "bad header", "zeroed header", "gzip"],
 )
 def test_a_damaged_shard_gives_whole_samples_and_then_an_error(tmp_path, data):
     reader = TarShards(write(tmp_path / "bad.tar", data))
@@ -182,6 +182,14 @@ def test_a_damaged_shard_gives_whole_samples_and_then_an_error(tmp_path, data):
     ]
     with pytest.raises(OSError, match=rf"record {len(good)}.*bad\.tar.*truncated or corrupt"):
         reader[-1]
+
+
+def test_a_shard_without_end_blocks_gives_its_last_sample(tmp_path):
+    data = PLAIN[: 40 * SAMPLE]
+    with pytest.warns(StokerWarning, match=r"open\.tar, lack a tar's end blocks"):
+        assert list(TarShards(write(tmp_path / "open.tar", data), class_of)) == list(range(40))
+    zipped = write(tmp_path / "open.tgz", gzip.compress(data))
+    assert list(TarShards(zipped, class_of)) == list(range(40))
 
 
 def test_a_failed_checksum_fails_the_whole_shard(tmp_path):

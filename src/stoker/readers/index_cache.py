@@ -7,19 +7,22 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.errors import log
 from stoker.readers.errors import cause
+from stoker.readers.extras import require
 
 _T = TypeVar("_T")
 Arrays = dict[str, NDArray[Any]]
 
-_FORMAT = 2
+_FORMAT = 3
 MAX_INDEXING_THREADS = 16
+MAX_WAIT_SECONDS = 600  # for another process to index the same file
 
 
 def cache_root() -> str:
@@ -38,25 +41,47 @@ def file_version(path: str) -> str:
 
 
 def cached(kind: str, location: str, version: str | None, build: Callable[[], Arrays]) -> Arrays:
-    """Without a version, staleness cannot be seen, so nothing is kept."""
+    """The stored index, which one process builds while the others of its host wait.
+
+    Without a version, staleness cannot be seen, so nothing is kept.
+    """
     if version is None:
         return build()
     path = os.path.join(cache_root(), "indexes", f"{digest(kind, location)}.npz")
     stamp = digest(_FORMAT, kind, location, version)
-    # Damage raises an exception of one type or another.
-    with suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
-        # numpy stops where an array's header says, which may be short of the zip's checksum.
-        arrays = {} if stored.zip.testzip() else dict(stored)
-        if str(arrays.pop("stamp")) == digest(stamp, sorted(arrays)):
+    if (arrays := _load(path, stamp)) is not None:
+        return arrays
+    with ExitStack() as held:
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            # torch itself depends on filelock. A lock ends with the process that holds it.
+            held.enter_context(
+                require("filelock", "remote").FileLock(f"{path}.lock", MAX_WAIT_SECONDS)
+            )
+        except (OSError, NotImplementedError) as error:
+            log.info("Indexing %s without a lock: %r", location, error)
+        if (arrays := _load(path, stamp)) is not None:
             return arrays
-    arrays = build()
-    with suppress(OSError):
-        _store(path, {**arrays, "stamp": np.array(digest(stamp, sorted(arrays)))})
-    return arrays
+        arrays = build()
+        try:
+            _store(path, {**arrays, "stamp": np.array(digest(stamp, sorted(arrays)))})
+        except OSError as error:
+            log.info("Cannot keep the index of %s: %r", location, error)
+        return arrays
+
+
+def _load(path: str, stamp: str) -> Arrays | None:
+    try:
+        with open(path, "rb") as file, np.load(file) as stored:
+            # numpy stops where an array's header says, which may be short of the zip's checksum.
+            arrays = {} if stored.zip.testzip() else dict(stored)
+        return arrays if str(arrays.pop("stamp")) == digest(stamp, sorted(arrays)) else None
+    except Exception as error:  # a corrupt file raises one type or another
+        log.debug("No usable index in %s: %r", path, error)
+        return None
 
 
 def _store(path: str, arrays: dict[str, Any]) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=os.path.dirname(path), suffix=".partial")
     try:
         with open(descriptor, "wb") as file:

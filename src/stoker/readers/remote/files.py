@@ -132,11 +132,9 @@ class RemoteFiles:
         folder = folder.rstrip("/") + "/"
         if _service(folder) == "http":
             return dict.fromkeys(self._follow_links(folder, MAX_LISTING_DEPTH))
-        found = with_retries(lambda: self._system(folder).find(folder, detail=True))
-        files = {f"s3://{key}": _version(info) for key, info in found.items()}
         return {
             url: version
-            for url, version in files.items()
+            for url, version in self._list_prefix(folder)
             if not url.endswith("/") and not any(map(is_stray, url[len(folder) :].split("/")))
         }
 
@@ -194,6 +192,23 @@ class RemoteFiles:
         with system.open(url, **options) as source:
             while chunk := source.read(8 << 20):
                 target.write(chunk)
+
+    def _list_prefix(self, folder: str) -> Iterator[tuple[str, str | None]]:
+        """Page by page, so that a failure costs one page and each has its own retries."""
+        bucket, _, prefix = folder.removeprefix("s3://").partition("/")
+        request = {"Bucket": bucket, "Prefix": prefix}
+
+        def next_page() -> Any:
+            system = self._system(folder)
+            return system.call_s3("list_objects_v2", **request, **system.req_kw)
+
+        while True:
+            page = with_retries(next_page)
+            for entry in page.get("Contents", ()):
+                yield f"s3://{bucket}/{entry['Key']}", _version({**entry, "size": entry["Size"]})
+            if not page.get("IsTruncated"):
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def _follow_links(self, page: str, depth: int) -> Iterator[str]:
         """fsspec's own walk leaves out, in silence, a folder whose page fails."""

@@ -45,7 +45,7 @@ class _StrictHeader(tarfile.TarInfo):
         try:
             member = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
                 raise
             raise CorruptData(f"{error} at byte {offset:,}") from None
         except (ValueError, IndexError, OverflowError, RecursionError):
@@ -110,7 +110,10 @@ def index(file: IO[bytes]) -> Arrays:
     bounds = array("q")
     fault = ""
     scattered = ""
+    is_unterminated = False
     first_fields: dict[str, str] = {}
+    fields: set[str] = set()  # of the current sample
+    usual_fields: set[str] = set()  # that every sample before it has
     try:
         archive = _open(stream)
         last = None
@@ -118,10 +121,17 @@ def index(file: IO[bytes]) -> Arrays:
         for key, field, member in _members(archive):
             if key != last:
                 bounds.append(member.offset)
+                usual_fields = fields if len(bounds) == 2 else usual_fields & fields
+                fields = set()
                 if first_fields.setdefault(key, field) != field:
                     scattered = key
+            fields.add(field)
             last = key
             end = archive.offset
+        # A compressed stream has an end of its own, which shows that nothing was cut off.
+        is_unterminated = not compression and stream.tell() == archive.offset
+        if is_unterminated and (lacking := usual_fields - fields):
+            raise CorruptData(f"it has no end blocks, and sample {last!r} lacks {sorted(lacking)}")
         # This also reaches the checksum of a compressed stream.
         while rest := stream.read(1 << 20):
             if rest.strip(b"\0"):
@@ -140,6 +150,7 @@ def index(file: IO[bytes]) -> Arrays:
         "compression": np.array(compression),
         "fault": np.array(fault),
         "scattered": np.array(scattered),
+        "is_unterminated": np.array(is_unterminated and not fault),
     }
 
 

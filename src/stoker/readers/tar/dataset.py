@@ -105,7 +105,14 @@ class TarShards(RemoteReader):
             )
         if any(index.compression == "gzip" for index in self._indexes):
             require("indexed_gzip", "tar")
-        for path, index in zip(self._records.paths, self._indexes, strict=True):
+        shards = list(zip(self._records.paths, self._indexes, strict=True))
+        if unterminated := [path for path, index in shards if index.is_unterminated]:
+            warn(
+                f"{len(unterminated)} shards, such as {unterminated[0]}, lack a tar's end blocks. "
+                "All their samples are read, as in WebDataset. Either the writer was not closed, "
+                "or the file was cut short and later samples are lost: compare it with its source."
+            )
+        for path, index in shards:
             if index.scattered:
                 warn(
                     f"The files of sample {index.scattered!r} are not next to one another in "

@@ -33,6 +33,7 @@ class TarIndex(NamedTuple):
     size: int | None = None
     version: str | None = None
     by_range: bool = False  # whether a server gives single samples of it
+    is_unterminated: bool = False  # it has no end blocks
 
     def span(self, sample: int) -> list[int]:
         """Where it starts and stops in the uncompressed archive."""
@@ -50,7 +51,10 @@ def read_index(remote: RemoteFiles | None, url: str) -> TarIndex:
     arrays = cached("tar", url, version, build)
     compression, fault, scattered = (str(arrays[k]) for k in ("compression", "fault", "scattered"))
     by_range = server is not None and not compression and server.serves_ranges(url, size)
-    return TarIndex(arrays["bounds"], compression, fault, scattered, size, version, by_range)
+    is_unterminated = bool(arrays["is_unterminated"])
+    return TarIndex(
+        arrays["bounds"], compression, fault, scattered, size, version, by_range, is_unterminated
+    )
 
 
 class OpenTar:
