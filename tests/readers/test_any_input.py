@@ -76,6 +76,7 @@ SCRAPS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::stoker.StokerWarning")
 def test_any_text_gives_labels_or_names_the_file(tmp_path):
     write(tmp_path / "a.png", b"")
     file = tmp_path / "labels.csv"

@@ -1,4 +1,5 @@
 import errno
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -78,6 +79,38 @@ def test_a_long_listing_survives_failures(root, control):
     images = Images(f"{root}/many")
     assert (len(images), images.classes) == (1050, ["a", "b"])
     assert [(number_of(images[i][0]), images[i][1]) for i in (0, 1049)] == [(0, 0), (1049, 1)]
+
+
+def test_only_the_failed_page_of_a_listing_is_asked_for_again(control):
+    (control / "next-page").write_text("7")
+    fail(control, *[503] * 7)
+    assert len(Images("s3://bucket/many")) == 1050
+    assert ["continuation-token" in line for line in requests(control)] == [False] * 8 + [True] * 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_ranks_on_one_host_index_a_shard_once_between_them(root, control):
+    context = multiprocessing.get_context("fork")
+    start = context.Barrier(3)
+
+    def rank():
+        start.wait(20)
+        assert len(TarShards(f"{root}/shards/2.tar")) == 10
+
+    ranks = [context.Process(target=rank, daemon=True) for _ in range(3)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(30)
+        assert process.exitcode == 0
+        process.close()
+    assert sum("2.tar" in line for line in requests(control)) == 1
+
+
+def test_ids_in_a_table_are_found_on_a_server(root, tmp_path):
+    table = write(tmp_path / "labels.csv", b"id,label\n5 #+,7\n1 #+,8\n")
+    images = Images(table, root=f"{root}/few")
+    assert [(number_of(image), label) for image, label in images] == [(5, 7), (1, 8)]
 
 
 def test_images_in_workers_after_the_parent(root, control):

@@ -18,19 +18,24 @@ from stoker.readers.locations import Location, is_url
 from stoker.readers.remote.files import ByteRange, RemoteFiles
 from stoker.readers.remote.reader import RemoteReader
 from stoker.readers.sampler import Layout
+from stoker.readers.tables import Column, Columns
 
 
 class Images(RemoteReader):
     """A dataset of image files. A sample is (upright uint8 CHW RGB tensor, label).
 
     Args:
-        root_or_paths: A folder laid out for ImageFolder, a CSV of paths and labels, or a list of
-            paths or of (path, label). Any of them may be on s3:// or http(s)://.
+        root_or_paths: A folder laid out for ImageFolder, a list of paths or of (path, label), or
+            a table of paths and labels: a text or CSV file, a DataFrame or a dict of columns.
+            Paths may be on s3:// or http(s)://.
         size: One number for a square, or (height, width). None keeps each image's own.
         crop: "random", as RandomResizedCrop; "center", as Resize and CenterCrop; or None, which
             stretches the whole image to `size`.
         flip: Mirror half of the images.
         transform: Called last, on the tensor.
+        root: The folder of a table's or a list's images. None: the file's own, or the working one.
+        path_column: The name or position of the table's paths, or ids with no extension.
+        label_column: Likewise, of its labels. A list gives a vector, and [] the folders' names.
     """
 
     def __init__(
@@ -40,11 +45,15 @@ class Images(RemoteReader):
         crop: str | None = None,
         flip: bool = False,
         transform: Callable[[torch.Tensor], Any] | None = None,
+        *,
+        root: Location | None = None,
+        path_column: Column | None = None,
+        label_column: Columns | None = None,
     ) -> None:
         decoding.require_decoders()
         self._crop_options = CropOptions.checked(size, crop, flip)
         self.transform = optional_function("transform", transform)
-        listing = find_images(root_or_paths)
+        listing = find_images(root_or_paths, root, path_column, label_column)
         self.paths: Sequence[str] = listing.paths
         self.targets: NDArray[Any] = listing.targets
         self.classes = listing.classes

@@ -1,129 +1,126 @@
-"""The paths and labels in a CSV or text file of images."""
+"""The paths and labels in a table of images."""
 
 from __future__ import annotations
 
-import os
-import posixpath
 import re
-import unicodedata
 from typing import Any
-from urllib.parse import quote, urljoin
 
 from stoker.readers import tables
-from stoker.readers.locations import absolute, is_url
+from stoker.readers.images.finder import ImageFinder, is_path
+from stoker.readers.tables import Column, Columns, Row, Table
 
-_NAMED_LIKE_IMAGE = re.compile(
-    r"\.(?:jpe?g|jpe|jfif|png|p[pgb]m|bmp|tiff?|webp|gif|avif|heic|jp2)(?:\?.*)?$", re.IGNORECASE
-)
 _COMMENT = re.compile(r'[ \t"]*#(\s|$)')  # with a space, since a file may be called #1.jpg
-_SEPARATORS = re.compile(r'[\s,;|"]')
 _SPACED = re.compile(r"([^\t;|]+?\.[A-Za-z0-9]{3,4}) +([^,;|\s].*)")
+_PATH_HEADING = r"(?:image|img|file)?[ _-]?(?:image|img|file|path|name|id)s?"
+_ID_HEADING = r"#|n|no\.?|nr\.?|(?:\w+[ _-])?(?:id|idx|index)"
 
 
-def is_named_like_image(cell: str) -> bool:
-    return _NAMED_LIKE_IMAGE.search(cell) is not None
+def parse(data: bytes, source: str, finder: ImageFinder, wanted: list[Column]) -> Table:
+    lines = tables.read_lines(data, source, _COMMENT)
+    texts = [text.strip() for text in lines.values()]
+    with_paths = [text for text in texts if any(map(is_path, re.split(r'[\s,;|"]', text)))]
+    delimiter = tables.delimiter_of(texts, with_paths or texts)
+    if all(map(_path_and_rest, with_paths)) and (with_paths or (not delimiter and _spaced(texts))):
+        delimiter = " "
+        rows = [Row(line, _split_at_spaces(text.strip())) for line, text in lines.items()]
+    else:
+        rows = tables.split_rows(lines, delimiter, source)
+    sample = [row.cells for row in rows[1:][-tables.MAX_ROWS_SAMPLED :] or rows]
+    numeric = tables.numeric_columns(sample) if sample else []
+    path_rows = [cells for cells in sample if any(map(is_path, cells))]
+
+    def is_data(row: Row) -> bool:
+        """It names an image or, though its image is missing, has a label like the others."""
+        if any(is_path(cell) or finder.is_file(cell) for cell in row.cells):
+            return True
+        if any(tables.is_heading(cell, wanted) for cell in row.cells):
+            return False
+        return (
+            any(tables.is_numeric(row.cells[n : n + 1]) for n in numeric if n or not with_paths)
+            or any(cells[-1] == row.cells[-1] for cells in path_rows)
+            or (not with_paths and any(map(finder.matches, row.cells)))
+        )
+
+    if not any(map(is_data, rows)) and len(rows) > 1:
+        raise finder.none_found(source, f"Line {rows[-1].line} holds {rows[-1].cells!s:.200}")
+    return tables.from_rows(rows, source, delimiter, wanted, is_data)
 
 
-def read_table(lines: list[tables.Line], table: str) -> tuple[list[str], list[Any] | None]:
-    """The paths, and their labels if there is a column of them."""
-    heading, rows = _without_heading([row for row in _rows(lines, table) if row.cells])
-    if not rows:
-        raise ValueError(f"{table} has a header, but lists no images.")
-    columns = tables.columns_of(rows, table)
-    path_place = max(columns, key=lambda place: sum(map(_is_path, columns[place])))
-    paths = _paths(columns.pop(path_place), rows, table)
-    for place, name in enumerate(heading):
-        is_label = tables.is_label_heading(name) or (name and not columns and place != path_place)
-        if is_label and place not in columns:
-            raise tables.empty_column(name, table)
-    if not columns:
+def _path_and_rest(text: str) -> list[str] | None:
+    """A path and a label with only spaces between them. Either may have spaces inside."""
+    found = _SPACED.fullmatch(text)
+    return list(found.groups()) if found and is_path(found[1]) else None
+
+
+def _spaced(texts: list[str]) -> bool:
+    """Whether lines with no extension are like `000005 1`."""
+    return tables.is_numeric([text.partition(" ")[2] for text in texts])
+
+
+def _split_at_spaces(text: str) -> list[str]:
+    path, rest = _path_and_rest(text) or ("", "")
+    if not path:
+        return [text] if is_path(text) else text.split()
+    is_values = all(is_path(word) or tables.number(word) is not None for word in rest.split())
+    return [path, *rest.split()] if is_values else [path, rest]
+
+
+def paths_and_labels(
+    table: Table, finder: ImageFinder, path_column: Column | None, label_column: Columns | None
+) -> tuple[list[str], list[Any] | None]:
+    """The labels are None if there is no column of them."""
+    chosen = [] if label_column is None else table.find("label_column", label_column)
+    if path_column is None:
+        column = _path_column(table, finder, chosen or table.label_columns())
+    else:
+        (column,) = table.find("path_column", path_column)
+    paths = finder.find_all(table.columns[column], table.source, table.at)
+    if label_column is None:
+        chosen = _label_column(table, column)
+    if not chosen:
         return paths, None
-    labels: list[Any] = tables.values_of(_label_column(columns, heading, table), rows, table)
-    if all(isinstance(label, float) and label.is_integer() for label in labels):
+    is_vector = not isinstance(label_column, Column | None)
+    labels = table.labels(chosen, as_vector=is_vector)
+    if table.delimiter is not None and all(isinstance(x, float) and x.is_integer() for x in labels):
         # A column of classes is saved like this once it has passed through floats.
         labels = [int(label) for label in labels]
     return paths, labels
 
 
-def _without_heading(rows: list[tables.Row]) -> tuple[list[str], list[tables.Row]]:
-    first = next((at for at, row in enumerate(rows) if any(map(_is_path, row.cells))), None)
-    if first is None:  # paths need no extension, but then nothing shows where titles end
-        first = int(bool(rows) and any(map(tables.is_column_heading, rows[0].cells)))
-    heading = tables.heading_among(rows[:first], rows[first:]) if rows[first:] else []
-    return heading, [row for row in rows[first:] if row.cells != heading]
+def _path_column(table: Table, finder: ImageFinder, labels: list[int]) -> int:
+    samples = {
+        column: list(map(str, cells[: tables.MAX_ROWS_SAMPLED]))
+        for column, cells in table.columns.items()
+        if column not in labels
+    }
+    found = [column for column, names in samples.items() if any(map(is_path, names))]
+    found = found or [n for n, names in samples.items() if any(map(finder.matches, names))]
+    found = [column for column in found if column in table.headed(_PATH_HEADING)] or found
+    if len(found) > 1 and len({(*finder.matches(samples[n][0]),) for n in found}) == 1:
+        found = found[:1] if finder.matches(samples[found[0]][0]) else found  # the same files
+    if len(found) != 1:
+        raise table.error(f"{len(found)} columns name images. Pass path_column=, or root=.")
+    return found[0]
 
 
-def _paths(names: list[str], rows: list[tables.Row], table: str) -> list[str]:
-    for name, row in zip(names, rows, strict=True):
-        if not name:
-            raise ValueError(f"{table}, line {row.line}: the path is missing.")
-    paths = [_resolve(name, table) for name in names]
-    if not any(is_url(path) or os.path.exists(path) for path in paths):
-        paths = list(map(absolute, names))
-        if not any(map(os.path.exists, paths)):
-            raise FileNotFoundError(
-                f"None of the images in {table} exists. Line {rows[0].line} names {names[0]!r}; "
-                "paths are taken from the list's own folder, or else from the working one."
+def _label_column(table: Table, path_column: int) -> list[int]:
+    others = [column for column in table.columns if column != path_column]
+    found = [column for column in table.label_columns() if column in others]
+    if not found:
+        found = [n for n in others if n or table.heading(n) not in tables.PANDAS_INDEX]
+        counts = found[:1] == [0] and tables.is_row_counter(table.columns[0])
+        found = found[1:] if counts and found[1:] else found
+        # Alone, numbers that never repeat may only count the rows, and paths are no classes.
+        for column in found:
+            cells = list(map(str, table.columns[column]))
+            is_id = column in table.headed(_ID_HEADING) or (
+                counts and not table.names and not column
             )
-    if 2 * sum(map(_is_path, names)) > len(names):  # so the rest may be totals or remarks
-        for name, path, row in zip(names, paths, rows, strict=True):
-            if not (_is_path(name) or is_url(path) or os.path.isfile(path)):
-                raise ValueError(
-                    f"{table}, line {row.line}: {name!r} is no image. Remove the line."
-                )
-    return paths
-
-
-def _is_path(cell: str) -> bool:
-    return is_named_like_image(cell) or is_url(cell)
-
-
-def _rows(lines: list[tables.Line], table: str) -> list[tables.Row]:
-    lines = [line for line in lines if not _COMMENT.match(line.text)] or lines
-    with_paths = [line for line in lines if any(map(_is_path, _SEPARATORS.split(line.text)))]
-    if with_paths and all(
-        (pair := _spaced(line.text)) and _is_path(pair[0]) for line in with_paths
-    ):
-        return [tables.Row(number, _spaced(text) or [text.strip()]) for number, text in lines]
-    return list(tables.split_rows(lines, tables.sniff_delimiter(with_paths or lines), table))
-
-
-def _spaced(text: str) -> list[str] | None:
-    """A path and its label with only spaces between them. Either may have spaces inside."""
-    found = _SPACED.fullmatch(text.strip())
-    return None if found is None else list(found.groups())
-
-
-def _label_column(columns: dict[int, list[str]], heading: list[str], table: str) -> list[str]:
-    headings = dict(enumerate(heading))
-    choices = list(columns)
-    if len(choices) > 1:
-        choices = [place for place in columns if tables.is_label_heading(headings.get(place, ""))]
-    if not choices:
-        choices = [place for place in columns if place or not tables.is_row_counter(columns[0])]
-    if len(choices) != 1:
-        raise ValueError(
-            f"{table} has {len(columns)} columns beside its paths, and which holds the labels is "
-            'unclear. Head just one of them "label", or give a list of (path, label) instead.'
+            if (is_id and len(set(cells)) == len(cells)) or is_path(cells[0]):
+                found = [*found, path_column]
+    if len(found) > 1:
+        raise table.error(
+            "which holds the labels is unclear. Pass label_column=: a column, a list of them for "
+            "a vector, or [] for none."
         )
-    return columns[choices[0]]
-
-
-def _resolve(name: str, table: str) -> str:
-    if is_url(name):
-        return absolute(name)
-    if is_url(table):
-        name = name.replace("\\", "/")
-        if not table.startswith("s3"):
-            return urljoin(table, quote(name))
-        bucket, _, key = table.removeprefix("s3://").partition("/")
-        return f"s3://{bucket}{posixpath.normpath(posixpath.join('/', key, '..', name))}"
-    path = absolute(os.path.join(os.path.dirname(table), os.path.expanduser(name)))
-    if (name.isascii() and "\\" not in name) or os.path.exists(path):
-        return path
-    if "\\" in name:  # written on Windows
-        return _resolve(name.replace("\\", "/"), table)
-    # Files that have been on a Mac may spell their accents apart from the letters.
-    spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-    paths = (absolute(os.path.join(os.path.dirname(table), each)) for each in spellings)
-    return next(filter(os.path.exists, paths), path)
+    return found

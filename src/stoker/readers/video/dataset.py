@@ -17,6 +17,7 @@ from stoker.readers.index_cache import index_all
 from stoker.readers.locations import Location, as_list, find_files
 from stoker.readers.reader import FileRecords, Reader
 from stoker.readers.sampler import Layout
+from stoker.readers.tables import Columns
 from stoker.readers.video.files import MAX_OPENED_AHEAD, is_video
 from stoker.readers.video.index import read_index
 from stoker.readers.video.labels import labels_by_video
@@ -32,13 +33,14 @@ class Video(Reader):
 
     Args:
         path_or_paths: A video, a folder or pattern of them, or a list of any of these.
-        labels: A sequence, or a text or CSV file, with a label for each frame or for each of
-            several videos; or a list with such a sequence or file for each video.
+        labels: A sequence or a table (a text or CSV file, a DataFrame or a dict of columns) with
+            a label for each frame, or for each of several videos; or a list of these, by video.
         clip: Frames in a sample. A clip starts at every kept frame that has enough after it.
         stride: Keep every stride-th frame. Sample i holds frames i * stride, (i + 1) * stride, ...
         size: One number for a square, or (height, width). None keeps the video's own.
         gray: Give one channel instead of RGB.
         transform: Called last, on the frame or the whole clip.
+        label_column: The name or position of the table's labels. A list of them gives a vector.
     """
 
     def __init__(
@@ -50,8 +52,12 @@ class Video(Reader):
         size: Size | None = None,
         gray: bool = False,
         transform: Callable[[torch.Tensor], Any] | None = None,
+        *,
+        label_column: Columns | None = None,
     ) -> None:
         require("av", "video")
+        if labels is None and label_column is not None:
+            raise ValueError("label_column needs a table to be given as `labels`.")
         self._clip = whole_number("clip", clip, 1)
         self._stride = whole_number("stride", stride, 1)
         self.transform = optional_function("transform", transform)
@@ -67,7 +73,9 @@ class Video(Reader):
         self._records = FileRecords(self.paths, clips, faults)
         self._report_short([p for p, count in enumerate(clips) if not count and p not in faults])
         self._labels = (
-            None if labels is None else labels_by_video(labels, self.paths, frames, faults)
+            None
+            if labels is None
+            else labels_by_video(labels, self.paths, frames, faults, label_column)
         )
         # Guesses only: threads that overwrite them cost a needless open at worst.
         self._upcoming: tuple[int, ...] = ()

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.readers import tables
 from stoker.readers.errors import unreadable
 from stoker.readers.locations import absolute, is_one
-from stoker.readers.video.table import read_labels
+from stoker.readers.video import table as video_table
 
 _LABEL_FILES = (".txt", ".csv", ".tsv")
 
@@ -35,25 +36,43 @@ class Labels(NamedTuple):
 
 
 def labels_by_video(
-    given: Any, paths: Sequence[str], counts: Sequence[int], faults: Mapping[int, OSError]
+    given: Any,
+    paths: Sequence[str],
+    counts: Sequence[int],
+    faults: Mapping[int, OSError],
+    column: tables.Columns | None = None,
 ) -> list[Labels]:
-    if not is_one(given):
+    def of_video(video: int, labels: NDArray[Any], source: str) -> Labels:
+        return _matched(labels, source, paths[video], counts[video], video in faults)
+
+    if not (is_one(given) or _is_table(given)):
         if isinstance(given, Mapping | set | frozenset) or not hasattr(given, "__iter__"):
-            raise TypeError(f"labels must be a sequence or a file, not {type(given).__name__}.")
+            raise TypeError(
+                "labels must be a sequence, a file, a DataFrame or a dict of columns, but it is "
+                f"{given!r:.80}."
+            )
         given = given if isinstance(given, Sized) else list(given)
         if len(given) == len(paths) and _are_per_video(given, counts):
+            loaded = (
+                _load(each, column, paths[n : n + 1], counts[n]) for n, each in enumerate(given)
+            )
             return _of_one_type(
                 [
-                    _of_one_video(each, paths[video], counts[video], video in faults)
-                    for video, each in enumerate(given)
+                    of_video(video, labels, source)
+                    for video, ((labels,), source) in enumerate(loaded)
                 ]
             )
     total = sum(counts)
-    labels, source = _load(given, (total, len(paths)) if len(paths) > 1 else (total,))
+    groups, source = _load(given, column, paths, total)
+    if len(groups) > 1:
+        if all(len(labels) == 1 for labels in groups) and (faults or len(groups) != total):
+            return [Labels(labels, is_single=True) for labels in groups]
+        return [of_video(video, labels, source) for video, labels in enumerate(groups)]
+    (labels,) = groups
     if len(labels) == len(paths) > 1 and (faults or len(labels) != total):
         return [Labels(row, is_single=True) for row in np.split(labels, len(paths))]
     if len(paths) == 1:
-        return [_matched(labels, source, paths[0], total, bool(faults))]
+        return [of_video(0, labels, source)]
     if faults:
         # Its length is unknown, and with it the first label of every later video.
         raise unreadable(f"{paths[min(faults)]} to match it with its labels", faults[min(faults)])
@@ -68,7 +87,7 @@ def labels_by_video(
 def _are_per_video(given: Any, counts: Sequence[int]) -> bool:
     def is_file(each: Any) -> bool:
         named = isinstance(each, str) and each.lower().endswith(_LABEL_FILES)
-        return named or isinstance(each, os.PathLike)
+        return named or isinstance(each, os.PathLike) or _is_table(each)
 
     if all(map(is_file, given)):
         return True
@@ -88,10 +107,6 @@ def _of_one_type(videos: list[Labels]) -> list[Labels]:
     return [Labels(labels.rows.astype(common, copy=False)) for labels in videos]
 
 
-def _of_one_video(given: Any, path: str, frames: int, is_faulty: bool) -> Labels:
-    return _matched(*_load(given, (frames,)), path, frames, is_faulty)
-
-
 def _matched(labels: NDArray[Any], source: str, path: str, frames: int, is_faulty: bool) -> Labels:
     # What is missing of a damaged video raises an error of its own when it is reached.
     if len(labels) < frames or (len(labels) > frames and not is_faulty):
@@ -102,15 +117,39 @@ def _matched(labels: NDArray[Any], source: str, path: str, frames: int, is_fault
     return Labels(labels)
 
 
-def _load(given: Any, expected: tuple[int, ...]) -> tuple[NDArray[Any], str]:
+def _is_table(given: Any) -> bool:
+    if isinstance(given, Mapping):
+        return all(isinstance(each, Sized) and not is_one(each) for each in given.values())
+    return tables.is_frame(given)
+
+
+def _load(
+    given: Any, column: tables.Columns | None, paths: Sequence[str], frames: int
+) -> tuple[list[NDArray[Any]], str]:
+    """One array, or one for each video; and how to name their source in an error."""
     if is_one(given):
-        return read_labels(absolute(given), expected)
+        expected = (frames, len(paths)) if len(paths) > 1 else (frames,)
+        table = video_table.parse(absolute(given), expected, tables.as_names(column))
+        header = f", below its header {table.names!s:.200}," if table.names else ""
+        return video_table.labels_in(table, column, paths), table.source + header
+    if _is_table(given):
+        groups = video_table.labels_in(tables.from_columns(given), column, paths)
+        if column is None and getattr(given, "shape", ())[1:] == (1,):
+            # A DataFrame of one column of numbers gives vectors, as an array of its shape does.
+            groups = [x.reshape(len(x), -1) if x.dtype.kind in "biuf" else x for x in groups]
+        return groups, "`labels`"
+    if column is not None:
+        raise ValueError("label_column needs `labels` to be a file, a DataFrame or a dict.")
+    return [_as_array(given)], "`labels`"
+
+
+def _as_array(given: Any) -> NDArray[Any]:
     if isinstance(given, torch.Tensor):
-        return given.detach().cpu().numpy(), "`labels`"
+        return given.detach().cpu().numpy()
     try:
         labels = np.asarray(given)
         if labels.dtype.kind in "biuf" or all(isinstance(label, str) for label in given):
-            return labels, "`labels`"
+            return labels
     except ValueError:
         pass  # their shapes differ
-    return np.fromiter(given, object), "`labels`"
+    return np.fromiter(given, object)

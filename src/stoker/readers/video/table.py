@@ -1,152 +1,151 @@
-"""The labels in a text or CSV file that has a line for each frame, or for each video."""
+"""The labels in a table that has a row for each frame, or for each video."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.readers import tables
+from stoker.readers.errors import reading
+from stoker.readers.tables import Column, Columns, Row, Table
 
-_ACTION_HEADINGS = ("action", "activity")
-_FRAME_HEADING = re.compile(
-    r"|#|id|idx|index|n|no\.?|nr\.?|unnamed: 0|frames?(?:[ _-]?(?:id|idx|index|no\.?|num|number))?",
-    re.IGNORECASE,
-)
-
-
-def read_labels(path: str, expected: tuple[int, ...]) -> tuple[NDArray[Any], str]:
-    """The labels, and how to name the file if their number is none of those `expected`."""
-    lines = [line for line in tables.read_lines(path) if not tables.is_comment(line)]
-    if not lines:
-        raise ValueError(f"{path} holds only comments.")
-    rows = [row for row in tables.split_rows(*_with_delimiter(lines, path), path) if row.cells]
-    heading, rows = _without_heading(rows, expected) if rows else ([], [])
-    if not rows:
-        raise ValueError(f"{path} has a header, but no labels.")
-    columns = tables.columns_of(rows, path)
-    headings = dict(enumerate(heading))
-    if all(headings.get(place, "").lower() == "frame" for place in columns):
-        raise ValueError(f"{path} has frame numbers, but no labels beside them.")
-    order: Any = slice(None)
-    for place in _frame_columns(columns, headings)[: len(columns) - 1]:
-        order = _frame_order(columns.pop(place), rows, path)
-    chosen = _label_columns(columns, headings, path)
-    if len(chosen) > 1 and not all(map(tables.is_numeric, chosen)):
-        raise ValueError(
-            f"{path} has {len(chosen)} columns that are not all numbers, as on line "
-            f'{rows[0].line}: {rows[0].cells}. Head the one with the labels "label", or remove '
-            "those that are no part of a label."
-        )
-    values = [np.array(tables.values_of(cells, rows, path)) for cells in chosen]
-    labels: NDArray[Any] = (values[0] if len(values) == 1 else np.stack(values, axis=1))[order]
-    above = [line for line in lines if line.number < rows[0].line]
-    if above:
-        return labels, f"{path}, below its header on line {above[-1].number} ({above[-1].text!r}),"
-    return labels, path
+_COMMENT = re.compile(r'[ \t"]*#(?!N/A|[A-Z/0]+[!?])')  # not a spreadsheet's #N/A or #DIV/0!
+_FRAME = r"|unnamed: 0|frames?(?:[ _-]?(?:id|idx|index|no\.?|num|number))?"
+_ID = r"#|id|idx|index|n|no\.?|nr\.?"
 
 
-def _frame_columns(columns: dict[int, list[str]], headings: dict[int, str]) -> list[int]:
-    """Those that number the frames. With no header, only the first can."""
-    if not headings:
-        return [min(columns)] if tables.is_row_counter(columns[min(columns)]) else []
-    return [
-        place
-        for place, cells in columns.items()
-        if _FRAME_HEADING.fullmatch(headings.get(place, "?")) and tables.is_numeric(cells)
-    ]
-
-
-def _label_columns(
-    columns: dict[int, list[str]], headings: dict[int, str], path: str
-) -> list[list[str]]:
-    """The one that is headed as the labels, or else all. A "y" is part of a vector."""
-    headed = [place for place, name in headings.items() if tables.is_label_heading(name)]
-    actions = [place for place, name in headings.items() if name.lower() in _ACTION_HEADINGS]
-    filled = [at for at in headed if at in columns] or [at for at in actions if at in columns]
-    if (headed or actions) and not filled:
-        raise tables.empty_column(headings[(headed or actions)[0]], path)
-    if len(filled) == 1 and headings[filled[0]].lower() != "y":
-        return [columns[filled[0]]]
-    return list(columns.values())
-
-
-def _with_delimiter(lines: list[tables.Line], path: str) -> tuple[list[tables.Line], str | None]:
-    delimiter = tables.sniff_delimiter(lines)
-    texts = [line.text.strip() for line in lines]
-    if delimiter in (None, ","):
-        spaced = [
-            len(words) > 1 and all(tables.number(word) is not None for word in words)
-            for words in map(str.split, texts)
-            if not any(word.endswith(",") for word in words)
-        ]
-        if 2 * sum(spaced) > len(texts):
-            return [tables.Line(number, "\t".join(text.split())) for number, text in lines], "\t"
-    numeric = [at for at, text in enumerate(texts) if tables.number(text) is not None]
-    if delimiter != "," or 2 * len(numeric) <= len(texts) or texts[-1].endswith(","):
-        return lines, delimiter
-    # Each line is like 3,25: one number with a decimal comma, or two numbers.
-    pairs = [texts[at].split(",") for at in numeric]
-    if numeric[0] and "," in texts[numeric[0] - 1].strip(","):
-        return lines, ","
-    if any(len(pair) != 2 or re.match("0[0-9]", pair[1]) or pair[0] == "-0" for pair in pairs):
-        return lines, None
-    if numeric[0] and len(texts[numeric[0] - 1].split()) == 1:  # a header of one column
-        return lines, None
-    if len(pairs) > 2 and tables.is_row_counter([pair[0] for pair in pairs]):
-        return lines, ","
-    first = lines[numeric[0]]
-    raise ValueError(
-        f"{path}, line {first.number}: {first.text!r} may be two numbers, or one with a decimal "
-        'comma. Add a header, such as "label" for one column or "x,y" for two.'
-    )
-
-
-def _without_heading(
-    rows: list[tables.Row], expected: tuple[int, ...]
-) -> tuple[list[str], list[tables.Row]]:
-    width = len(rows[-1].cells)
-    numeric = [
-        place
-        for place in range(max(width, len(rows[len(rows) // 2].cells)))
-        if tables.is_numeric([row.cells[place] for row in rows[-100:] if place < len(row.cells)])
-    ]
-
-    def holds_numbers(row: tables.Row) -> bool:
-        cells = dict(enumerate(row.cells))
-        return any(tables.number(cells.get(place, "")) is not None for place in numeric)
-
-    if numeric:
-        first = next(at for at, row in enumerate(rows) if holds_numbers(row))
+def parse(path: str, expected: tuple[int, ...], wanted: list[Column]) -> Table:
+    """`expected` are the numbers of rows that would fit the videos."""
+    with reading(path), open(path, "rb") as file:
+        lines = tables.read_lines(file.read(), path, _COMMENT)
+    delimiter = _delimiter(lines, path)
+    if delimiter == " ":
+        rows = [Row(line, text.split()) for line, text in lines.items()]
     else:
-        # Among names, only its wording and the count set a header apart from a label.
-        headed = (at for at, row in enumerate(rows[:10]) if any(map(_is_heading, row.cells)))
-        first = 0 if len(rows) in expected else next(headed, -1) + 1
-    if first == len(rows):
-        return [], []
-    heading = tables.heading_among(rows[:first], rows[first:])
-    return heading, [row for row in rows[first:] if row.cells != heading or not numeric]
+        rows = tables.split_rows(lines, delimiter, path) or [Row(1, ["label"])]
+    sample = [row.cells for row in rows[-tables.MAX_ROWS_SAMPLED :]]
+    numeric = tables.numeric_columns(sample[1:] or sample)
+    # Among names, only its wording and the count set a header apart from a label.
+    headers = [
+        row.line
+        for row in rows[: tables.MAX_HEADER_ROWS]
+        for cell in row.cells
+        if tables.is_heading(cell, wanted) or cell.lower() in ("name", "value")
+        if cell in wanted or len(rows) not in expected or len(row.cells) > 1
+    ]
+
+    def is_data(row: Row) -> bool:
+        if not numeric:
+            return not headers or row.line > headers[0]
+        return any(tables.is_numeric(row.cells[n : n + 1]) for n in numeric)
+
+    return tables.from_rows(rows, path, delimiter, wanted, is_data)
 
 
-def _is_heading(cell: str) -> bool:
-    return tables.is_label_heading(cell) or cell.lower() in (
-        "frame",
-        "name",
-        "value",
-        *_ACTION_HEADINGS,
+def _delimiter(lines: dict[int, str], path: str) -> str | None:
+    texts = [text.strip() for text in lines.values()]
+    delimiter = tables.delimiter_of(texts, texts)
+    spaced = [
+        " " in x and None not in map(tables.number, x.split()) and ", " not in x for x in texts
+    ]
+    if delimiter in (None, ",") and 2 * sum(spaced) > len(texts):
+        return " "
+    if delimiter != "," or not tables.is_numeric(texts) or texts[-1].endswith(","):
+        return delimiter
+    # Each line is like 3,25: one number with a decimal comma, or two numbers.
+    first = next(at for at, text in enumerate(texts) if tables.number(text) is not None)
+    header = texts[first - 1].rstrip(",") if first else ""
+    if "," in header:
+        return ","
+    if len(header.split()) == 1 or any(re.search(r"^[^,]*$|,0\d|^-0,", x) for x in texts[first:]):
+        return None
+    if len(texts) - first > 2 and tables.is_row_counter([x.split(",")[0] for x in texts[first:]]):
+        return ","
+    raise ValueError(
+        f"{path}, line {list(lines)[first]}: {texts[first]!r} may be two numbers, or one with a "
+        'decimal comma. Add a header, such as "label" for one column or "x,y" for two.'
     )
 
 
-def _frame_order(cells: list[str], rows: list[tables.Row], path: str) -> NDArray[Any]:
-    frames = np.array(tables.values_of(cells, rows, path))
-    order = np.argsort(frames, kind="stable")
-    wrong = np.flatnonzero(frames[order] != np.arange(len(frames)) + (frames.min() == 1))
-    if len(wrong):
-        row = int(order[wrong[0]])
-        raise ValueError(
-            f"{path}, line {rows[row].line}: frame {cells[row]} is repeated, or one before it is "
-            "missing. Each frame needs one line, numbered from 0 or 1."
-        )
-    return order
+def labels_in(
+    table: Table, label_column: Columns | None, paths: Sequence[str]
+) -> list[NDArray[Any]]:
+    """In the order of the frames: an array for each video if a column names them, or else one."""
+    chosen = [] if label_column is None else table.find("label_column", label_column)
+    if label_column is not None and not chosen:
+        raise table.error("label_column names no column.")
+    named = chosen or table.label_columns() or table.headed("action|activity")
+    others = [column for column in table.columns if column not in named]
+    frames = [
+        n for n in table.headed(_FRAME) if n in others and tables.is_numeric(table.columns[n])
+    ]
+    video_column, groups = _rows_by_video(table, [n for n in others if n not in frames], paths)
+    others = [column for column in others if column not in (*frames, video_column)]
+    # With no header, only the first column can number the frames. An id may be a label.
+    for column in table.headed(_ID) if table.names else others[:1]:
+        cells = table.columns[column]
+        counts = tables.is_row_counter(cells) or (table.names and len(set(cells)) == len(cells))
+        if column in others and counts and tables.is_numeric(cells) and (named or others[1:]):
+            others.remove(column)
+            frames = frames or [column]
+        elif column in others and table.names and (counts or others[1:]) and not named:
+            others = []
+    if not chosen:
+        chosen = named or others
+        if not chosen or len(named) > 1:
+            raise table.error("it has no labels, or which they are is unclear. Pass label_column=.")
+    is_vector = len(chosen) > 1 or not isinstance(label_column, Column | None)
+    labels = np.array(table.labels(chosen, as_vector=is_vector))
+    if frames and (video_column is None or len(groups) < len(labels)):
+        numbers = np.array(table.values(frames[-1]))
+        groups = [_in_frame_order(table, numbers, rows) for rows in groups]
+    return [labels[rows] for rows in groups]
+
+
+def _rows_by_video(
+    table: Table, columns: list[int], paths: Sequence[str]
+) -> tuple[int | None, list[list[int]]]:
+    """The column that names the videos, if there is one, and the rows of each."""
+    videos: dict[tuple[str, ...], list[int]] = {}
+    for video, path in enumerate(map(PureWindowsPath, paths if len(paths) > 1 else ())):
+        for parts in {path.parts, path.with_suffix("").parts}:
+            for start in range(len(parts)):
+                videos.setdefault(parts[start:], []).append(video)
+    for column in columns if videos else ():
+        cells = list(map(str, table.columns[column]))
+        parts_of = {cell: PureWindowsPath(cell).parts for cell in set(cells)}
+        # A longer path than any video's is from another machine, and its name must do.
+        found = {x: videos.get(p) or videos.get(p[-1:], []) for x, p in parts_of.items()}
+        is_named = column in table.headed(r"(?:video|clip|file|path|name|id).*")
+        if not any(found.values()) or (tables.is_numeric(cells) and not is_named):
+            continue
+        if tables.is_row_counter(cells) and not all(found.values()):
+            continue
+        groups: list[list[int]] = [[] for _ in paths]
+        for row, cell in enumerate(cells):
+            if len(found[cell]) != 1:
+                raise ValueError(
+                    f"{table.at(row)}: {cell!r} names {len(found[cell])} of the videos, not one. "
+                    "Give a row for each video that is read, with enough of its path."
+                )
+            groups[found[cell][0]].append(row)
+        if [] in groups:
+            raise table.error(f"it has no row for {paths[groups.index([])]}.")
+        return column, groups
+    return None, [list(range(len(table.lines)))]
+
+
+def _in_frame_order(table: Table, frames: NDArray[Any], rows: list[int]) -> list[int]:
+    rows = sorted(rows, key=frames.__getitem__)
+    for expected, row in enumerate(rows, int(frames[rows[0]] == 1)):
+        if frames[row] != expected:
+            raise ValueError(
+                f"{table.at(row)}: frame {frames[row]} is repeated, or one before it is missing. "
+                "Each frame needs one row, numbered from 0 or 1."
+            )
+    return rows
