@@ -9,12 +9,12 @@ from stoker.doctor.records import (
     Ending,
     Frame,
     Function,
-    Joined,
-    Loader,
+    LoaderInfo,
     Recording,
     Stack,
     Tick,
     Work,
+    WorkerStarted,
 )
 
 FILE = "/project/train.py"
@@ -46,7 +46,7 @@ class Loop:
             "executor": "local",
         }
         site = [Frame(file, SITE, "<module>", True)]
-        loader = Loader(NAME, TRAINER, None, "Rows", site, arguments, 10_000, 4)
+        loader = LoaderInfo(NAME, TRAINER, None, "Rows", site, arguments, 10_000, 4)
         functions = (Function(file, 2, 5, "__getitem__"),)
         self.records = [loader._replace(functions=functions, **described)]
         self.now, self.workers, self.file, self.source = 1000.0, workers, file, source
@@ -70,7 +70,7 @@ class Loop:
         lanes = list(range(self.workers)) or [None]
         if self.workers:
             self.pids = [next(self._numbers) for _ in lanes]
-            self.records += [Joined(NAME, self.pids[n], n, self.now) for n in lanes]
+            self.records += [WorkerStarted(NAME, self.pids[n], n, self.now) for n in lanes]
         free = {lane: self.spend(lane, self.now, start, "start", FETCH) for lane in lanes}
         taken, ahead = [], 2 * self.workers
         for number, lane in zip(range(batches), itertools.cycle(lanes)):

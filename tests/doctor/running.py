@@ -12,6 +12,7 @@ import textwrap
 import warnings
 from pathlib import Path
 
+from stoker import StokerWarning
 from stoker.cli.activation import activate
 from stoker.doctor import session
 from stoker.doctor.analysis import diagnosis
@@ -98,6 +99,7 @@ class _Fork:
 
 def _run(script, arguments, folder):
     warnings.simplefilter("ignore")
+    warnings.simplefilter("ignore", StokerWarning)
     activate({"defaults": {}, "doctor": dataclasses.asdict(folder)})
     sys.argv[:] = script, *arguments
     try:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.doctor.records import Call, Frame, Function, Holding, Note, Stack, Vitals
+from stoker.doctor.records import Call, ContainerSize, Frame, Function, Note, ResourceSample, Stack
 from tests.doctor.recordings import FILE, NAME, READ, SITE, SOURCE, TRAINER, Loop
 
 DATASET = "".join(SOURCE.splitlines(keepends=True)[:-1])
@@ -30,9 +30,9 @@ def in_a_transform(name, *, below_users_line):
 @pytest.mark.parametrize("below_users_line", [False, True])
 def test_a_slow_transform_is_moved_to_the_device_and_never_cached(below_users_line):
     loop = in_a_transform("GaussianBlur", below_users_line=below_users_line)
-    assert loop.judged().findings[0].place.file == FILE
+    assert loop.judged().findings[0].location.file == FILE
     (found,) = advice(loop)
-    assert found.place.line == 8
+    assert found.location.line == 8
 
     transforms = SimpleNamespace(GaussianBlur=lambda size: lambda image: image * size)
     samples = [(torch.rand(3, 8, 8), 7)] * 2
@@ -62,7 +62,7 @@ def test_a_slow_sampler_gets_no_threads():
         ended = loop.spend(None, loop.now, 0.05, "loop", READ, cpu=0)
         loop.add(Call(NAME, loop.now, ended, "batch")).now = ended + 0.005
     (found,) = advice(loop)
-    assert (found.place.line, "training process" in found.message) == (READ, True)
+    assert (found.location.line, "training process" in found.message) == (READ, True)
 
 
 @pytest.mark.parametrize(("workers", "needed"), [(0, False), (2, False), (2, True)])
@@ -81,9 +81,9 @@ def test_the_cache_of_a_function_is_bounded_at_its_decorator():
     loop.records[0] = loop.records[0]._replace(functions=(Function(FILE, 7, 9, "read"),))
     for n in range(50):
         at, size = 1000 + 0.08 * n, (400 + 4 * n) << 20
-        loop.add(Vitals(NAME, loop.pids[0], 0, at, size, size, 1))
-        loop.add(Holding(NAME, loop.pids[0], at, "read.cache", "dict", n))
-    assert [finding.place.line for finding in loop.judged().findings] == [7, 7]
+        loop.add(ResourceSample(NAME, loop.pids[0], 0, at, size, size, 1))
+        loop.add(ContainerSize(NAME, loop.pids[0], at, "read.cache", "dict", n))
+    assert [finding.location.line for finding in loop.judged().findings] == [7, 7]
     assert advice(loop)[0].code == "@functools.lru_cache(maxsize=100)"
 
 
@@ -105,5 +105,5 @@ def test_a_subclass_is_reported_where_it_is_made_and_changed_in_its_init():
     source = f"{DATASET}super().__init__(d, 8, True, None, None, 0)\nloader = Mine(d)\n"
     site = [Frame(FILE, SITE + 1, "<module>", True), Frame(FILE, SITE, "__init__", True)]
     loop = Loop(source=source, site=site).epoch(sample=0.01)
-    assert loop.judged().place.line == SITE + 1
+    assert loop.judged().location.line == SITE + 1
     assert advice(loop)[0].code.endswith("super().__init__(d, 8, True, None, None, 4)")

@@ -208,11 +208,13 @@ def test_a_doctor_for_each_rank_writes_files_of_its_own(tmp_path, monkeypatch, r
 
 def test_flags_become_the_loaders_arguments():
     flags = (
-        "--num-workers auto --memory-limit 1.5G --on-error skip --progress script.py --threads 2"
+        "--num-workers auto --memory-limit 1.5G --on-error skip --progress --no-audit"
+        " script.py --threads 2"
     )
     assert arguments.loader_defaults(arguments.parse(["run", *flags.split()])) == {
         "num_workers": "auto",
         "memory_limit": 3 << 29,
         "on_error": "skip",
         "progress": True,
+        "audit": False,
     }

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from stoker.doctor.formats import data, page, terminal, trace
-from stoker.doctor.records import Note, Vitals
+from stoker.doctor.records import Note, ResourceSample
 from tests.doctor.recordings import NAME, SOURCE, Loop
 
 ODD = "</style></title><img src=x onerror=\"document.title='ran'\">&amp;[bold red]:smile:[/]"
@@ -21,7 +21,9 @@ def report():
     loop = Loop(2, file=f"/project/{ODD}{CONTROLS}.py", source=source, dataset=ODD)
     loop.epoch(slow=lambda index: 0.3 * (index % 70 == 30), collate=0.002, start=0.05)
     loop.add(Note(NAME, 1000, "error", f"Sample {ODD} was skipped{CONTROLS}", []))
-    loop.add(*(Vitals(NAME, loop.pids[0], 0, 1000.1 + n / 10, 1, n << 20, 1) for n in range(9)))
+    loop.add(
+        *(ResourceSample(NAME, loop.pids[0], 0, 1000.1 + n / 10, 1, n << 20, 1) for n in range(9))
+    )
     return loop.report()
 
 

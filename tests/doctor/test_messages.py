@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from stoker import DataLoader
+from stoker import DataLoader, StokerWarning
+from stoker.doctor.agent.observer import _summary
 from stoker.doctor.analysis import messages
-from stoker.doctor.inside.probe import _summary
 from stoker.doctor.records import Note
 from stoker.engine import observation
 from stoker.system import memory
@@ -67,17 +67,17 @@ def notes_of(how, arguments, kernel_killed):
     said = []
 
     class Listener(observation.Observer):
-        def noted(self, topic, message):
-            said.append((topic, message))
+        def noted(self, kind, message):
+            said.append((kind, message))
 
     observation.make_observer = lambda loader: Listener()
-    warnings.simplefilter("ignore")
+    warnings.simplefilter("ignore", StokerWarning)
     with LOCK, DataLoader(Failing(how), num_workers=1, **arguments) as loader:
         try:
             list(loader)
         except Exception as error:
             said.append(("raised", _summary(error)))
-    return [Note("", 0.0, topic, message, []) for topic, message in said]
+    return [Note("", 0.0, kind, message, []) for kind, message in said]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,18 @@ import ast
 
 import pytest
 
-from stoker.doctor.analysis import diagnosis, plans
-from stoker.doctor.records import Call, Dump, Frame, Holding, Note, Stack, Tick, Trial, Vitals
+from stoker.doctor.analysis import diagnosis, tuning
+from stoker.doctor.records import (
+    Call,
+    ContainerSize,
+    Frame,
+    Note,
+    ResourceSample,
+    Stack,
+    StackDump,
+    Tick,
+    Trial,
+)
 from tests.doctor.recordings import COLLATE, FETCH, FILE, NAME, READ, SOURCE, TRAINER, Loop
 
 MIB = 1 << 20
@@ -31,7 +41,7 @@ def advice(loader):
 )
 def test_a_cause_gives_its_verdict_and_its_line(workers, how, verdict, line):
     loader = Loop(workers).epoch(**how).judged()
-    assert (loader.verdict, loader.findings[0].place.line) == (verdict, line)
+    assert (loader.verdict, loader.findings[0].location.line) == (verdict, line)
     assert advice(loader).gain > 1
 
 
@@ -41,7 +51,7 @@ def test_a_cause_gives_its_verdict_and_its_line(workers, how, verdict, line):
 )
 def test_work_at_the_start_of_each_epoch_is_startup(workers, how):
     loader = Loop(workers).epoch(20, **how).epoch(20, **how).epoch(20, **how).judged()
-    assert (loader.verdict, loader.findings[0].place.line) == ("startup", FETCH)
+    assert (loader.verdict, loader.findings[0].location.line) == ("startup", FETCH)
     assert ("persistent_workers=True" in advice(loader).code) == bool(workers)
 
 
@@ -86,7 +96,7 @@ def test_time_in_an_installed_transform_is_traced_to_the_line_that_makes_it():
     loop.add(*(Stack(pid, READ, frames) for pid in loop.pids))
     found = advice(loop.judged())
     assert "Make Blur cheaper" in found.message
-    assert (found.place.file, found.place.line) == (FILE, 7)
+    assert (found.location.file, found.location.line) == (FILE, 7)
 
 
 def test_the_time_between_epochs_is_no_part_of_the_loop():
@@ -118,15 +128,15 @@ def test_a_long_batch_that_makes_progress_is_no_hang():
 def test_a_worker_that_falls_silent_is_a_hang_with_or_without_its_stack():
     loop = Loop(1).epoch().stall(5)
     assert loop.judged().verdict == "hang"
-    loop.add(Dump(loop.pids[0], [Frame(FILE, FETCH, "__getitem__", True)]))
-    assert loop.judged().findings[0].place.line == FETCH
+    loop.add(StackDump(loop.pids[0], [Frame(FILE, FETCH, "__getitem__", True)]))
+    assert loop.judged().findings[0].location.line == FETCH
 
 
 def test_a_deadlock_that_was_repaired_is_still_a_hang():
     message = "DataLoader worker (pid 1) is deadlocked.\nIts workers now start as fresh ones."
     note = Note(NAME, 1000, "restart", message, [Frame(FILE, READ, "__getitem__", True)])
     loader = Loop(2).epoch(step=0.2).add(note).judged()
-    assert (loader.verdict, loader.findings[0].place.line) == ("hang", READ)
+    assert (loader.verdict, loader.findings[0].location.line) == ("hang", READ)
     assert (
         'loader = DataLoader(stoker.PerWorker(Rows, "a"), 8, num_workers=2)' in advice(loader).code
     )
@@ -147,14 +157,14 @@ def test_only_lasting_growth_is_a_memory_verdict(allocated, private, items, verd
     loop = Loop(1).epoch(step=0.1)
     for n in range(50):
         sizes = int((400 + allocated(n / 50)) * MIB), int((10 + private(n / 50)) * MIB)
-        loop.add(Vitals(NAME, loop.pids[0], 0, 1000 + 0.08 * n, *sizes, 1))
-    loop.add(Holding(NAME, loop.pids[0], 1001, "dataset.cache", "list", items))
+        loop.add(ResourceSample(NAME, loop.pids[0], 0, 1000 + 0.08 * n, *sizes, 1))
+    loop.add(ContainerSize(NAME, loop.pids[0], 1001, "dataset.cache", "list", items))
     assert loop.judged().verdict == verdict
 
 
 @pytest.mark.parametrize(
     "why",
-    [{"is_stream": True}, {"stateful": "it counts"}, {"side_effect": "its code calls save()"}],
+    [{"is_iterable": True}, {"stateful": "it counts"}, {"side_effect": "its code calls save()"}],
     ids=lambda why: next(iter(why)),
 )
 def test_no_trial_is_planned_where_it_is_unsafe(why):
@@ -162,14 +172,14 @@ def test_no_trial_is_planned_where_it_is_unsafe(why):
     assert not diagnosis.trial_plans(Loop(**why).epoch(sample=0.01).recording(), 1)
 
 
-@pytest.mark.parametrize("why", [{"shares_handles": True}, {"is_stream": True}])
+@pytest.mark.parametrize("why", [{"shares_handles": True}, {"is_iterable": True}])
 def test_threads_are_not_advised_where_they_cannot_work(why):
     assert "threads=" in advice(Loop().epoch(sample=0.01, cpu=0).judged()).code
     assert "threads=" not in advice(Loop(**why).epoch(sample=0.01, cpu=0).judged()).code
 
 
 def test_a_stream_that_does_not_split_itself_gets_one_worker_at_most():
-    loader = Loop(is_stream=True).epoch(sample=0.01, step=0.05, cpu=0).judged()
+    loader = Loop(is_iterable=True).epoch(sample=0.01, step=0.05, cpu=0).judged()
     assert "num_workers=1)" in advice(loader).code
 
 
@@ -192,9 +202,9 @@ def test_a_gain_counts_as_measured_only_if_the_trial_was_fair(baseline, tried, i
 
 
 def test_a_short_trial_is_extended_to_an_epoch_without_repeating_its_start():
-    plan = plans.Plan(NAME, [], 100, 0, 1, 9, 0.01, 0, False)
+    plan = tuning.TrialPlan(NAME, [], 100, 0, 1, 9, 0.01, 0, False)
     arrivals = [2.0, 2.0, 2.2, 2.2, 2.4, 2.4]
-    assert plans.whole_epoch(plan, arrivals, 2.4, workers=2) == pytest.approx(2.4 + 94 * 0.1)
+    assert tuning.whole_epoch(plan, arrivals, 2.4, workers=2) == pytest.approx(2.4 + 94 * 0.1)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +229,9 @@ def test_a_lone_batch_is_judged_against_what_follows_it(workers):
     def verdict(after):
         loop = Loop(workers).epoch(1, sample=0.05, step=0)
         loop.records.pop()  # the epoch never ends
-        return loop.add(Vitals("", TRAINER, None, loop.now + after, 0, 0, 1)).judged().verdict
+        return (
+            loop.add(ResourceSample("", TRAINER, None, loop.now + after, 0, 0, 1)).judged().verdict
+        )
 
     assert (verdict(after=0.01), verdict(after=5)) == ("cpu", "not-bottleneck")
 

@@ -13,7 +13,7 @@ def activate(settings: dict[str, Any]) -> None:
     except (TypeError, ValueError) as error:
         raise SystemExit(f"stoker: {error}") from None
     if settings["doctor"] is not None:
+        from stoker.doctor.agent import observer
         from stoker.doctor.folder import Folder
-        from stoker.doctor.inside import probe
 
-        probe.attach(Folder(**settings["doctor"]))
+        observer.attach(Folder(**settings["doctor"]))

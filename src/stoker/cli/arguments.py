@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 def _count(least: int, most: float = math.inf, *, auto: bool = False) -> Callable[[str], Any]:
@@ -49,7 +49,7 @@ LOADER_FLAGS: dict[str, dict[str, Any]] = {
     },
     "schedule": {"choices": ["batch", "sample"], "help": "how work is shared between workers"},
     "threads": {
-        "type": _count(1, _MOST_THREADS, auto=True),
+        "type": _count(1, _MAX_THREADS, auto=True),
         "metavar": "N|auto",
         "help": "samples loaded at once in each worker; datasets must be thread-safe",
     },
@@ -61,6 +61,10 @@ LOADER_FLAGS: dict[str, dict[str, Any]] = {
     "memory_limit": {"type": _size, "metavar": "SIZE", "help": "of batches in flight, such as 4G"},
     "executor": {"choices": ["local", "ray"], "help": "where workers run"},
     "progress": {"action": "store_const", "const": True, "help": "show a bar for each epoch"},
+    "audit": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "--no-audit: no inspection of datasets, no repairs and no warnings of mistakes",
+    },
 }
 
 
@@ -91,7 +95,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--seconds",
         type=_seconds,
         default=20.0,
-        help="how long to watch, from the first use of a loader (default: 20)",
+        help="how long to profile, from the first use of a loader (default: 20)",
     )
     doctor.add_argument(
         "--setup-seconds",

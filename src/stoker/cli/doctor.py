@@ -1,4 +1,4 @@
-"""`stoker doctor`: watch the script, then write the reports."""
+"""`stoker doctor`: profile the script, then write the reports."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ _FORMATS: dict[str, Callable[[Report], str]] = {
     "html": page.render,
     "trace": trace.render,
 }
-_LEAST_SETUP = 15.0
+_MIN_SETUP_SECONDS = 15.0
 _TRIAL_SECONDS = 1.5, 4.0
 
 
 def main(options: argparse.Namespace) -> int:
-    command, outputs = launch.command(options), _outputs(options)
-    setup = options.setup_seconds or max(_LEAST_SETUP, 4 * options.seconds)
+    command = launch.command(options)
+    outputs = _outputs(options)
+    setup = options.setup_seconds or max(_MIN_SETUP_SECONDS, 4 * options.seconds)
     trial = min(max(options.seconds / 8, _TRIAL_SECONDS[0]), _TRIAL_SECONDS[1])
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-", ignore_cleanup_errors=True) as path:
         folder = Folder(path, os.getpid(), 0.0 if options.no_trials else trial)
@@ -58,7 +59,8 @@ def main(options: argparse.Namespace) -> int:
 
 def _outputs(options: argparse.Namespace) -> dict[str, Path]:
     """Checked before the script runs. Under torchrun each rank has a doctor, and its own files."""
-    rank, files = os.environ.get("RANK", "0"), dict[str, Path]()
+    rank = os.environ.get("RANK", "0")
+    files = dict[str, Path]()
     taken = {Path(options.target[0]).resolve(): "the script"}
     for kind in _FORMATS:
         if (name := vars(options)[kind]) is None:
@@ -76,5 +78,6 @@ def _outputs(options: argparse.Namespace) -> dict[str, Path]:
             raise launch.UsageError(f"--{kind} {name!r} would overwrite {taken[file.resolve()]}")
         if file.suffix == ".py":
             raise launch.UsageError(f"--{kind} needs a file to write, but {name!r} is Python code")
-        taken[file.resolve()], files[kind] = f"the file of --{kind}", file
+        taken[file.resolve()] = f"the file of --{kind}"
+        files[kind] = file
     return files

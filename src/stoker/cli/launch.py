@@ -24,7 +24,7 @@ _BOOT = Path(__file__).with_name("boot")
 
 
 class UsageError(Exception):
-    pass
+    """A mistake in the command line, which ends the command with status 2."""
 
 
 def command(options: argparse.Namespace) -> list[str]:

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker.doctor import places, records
-from stoker.doctor.records import Call, Dump, Ending, Frame, Function, Recording
+from stoker.doctor import locations, records
+from stoker.doctor.records import Call, Ending, Frame, Function, Recording, StackDump
 
 STOP = "stop"
 # Suffixes of a process's files.
@@ -37,6 +37,8 @@ _NESTED_FIELDS = {name: _NESTED.keys() & set(kind._fields) for name, kind in _KI
 
 @dataclass(frozen=True)
 class Folder:
+    """The temporary folder of one run of the doctor, with the settings that the script needs."""
+
     path: str
     doctor: int  # its pid
     trial_seconds: float  # 0: no trials
@@ -66,12 +68,12 @@ class Folder:
         found = [*self._records(), *more]
         for pid in self.pids(STACK):
             if dump := self.file(pid, STACK).read_text(errors="replace"):
-                found.append(Dump(pid, places.main_thread_of(dump)))
+                found.append(StackDump(pid, locations.main_thread_of(dump)))
         files = {
-            place.file
+            location.file
             for record in found
             for name in _NESTED_FIELDS[type(record).__name__]
-            for place in getattr(record, name)
+            for location in getattr(record, name)
         }
         return Recording(found, ending, {file: linecache.getlines(file) for file in files})
 

@@ -19,6 +19,8 @@ Stage = Literal[
 
 
 class Frame(NamedTuple):
+    """One frame of a stack."""
+
     file: str
     line: int
     function: str
@@ -28,7 +30,7 @@ class Frame(NamedTuple):
 
 
 class Function(NamedTuple):
-    """One of the user's, which the dataset, collate_fn or worker_init_fn can reach."""
+    """A function of the user's that the dataset, collate_fn or worker_init_fn can reach."""
 
     file: str
     first: int
@@ -36,8 +38,8 @@ class Function(NamedTuple):
     name: str
 
 
-class Loader(NamedTuple):
-    """A loader at its first iter()."""
+class LoaderInfo(NamedTuple):
+    """A description of a loader, made at its first iter()."""
 
     loader: str  # what the other records call it
     pid: int
@@ -47,7 +49,7 @@ class Loader(NamedTuple):
     arguments: dict[str, Any]
     length: int | None  # in batches
     cores: int
-    is_stream: bool = False
+    is_iterable: bool = False
     splits_itself: bool = False  # it asks which worker it is in
     stateful: str = ""  # why more workers or threads might change its samples
     side_effect: str = ""  # why loading extra samples might do harm
@@ -57,14 +59,14 @@ class Loader(NamedTuple):
     needs_workers: bool = False  # its code or its arguments would not work without
 
 
-class Made(NamedTuple):
-    """A loader was constructed, though it may never be used."""
+class LoaderCreated(NamedTuple):
+    """The construction of a loader, which may never be used."""
 
     site: list[Frame]
 
 
-class Joined(NamedTuple):
-    """A worker has started. Written at once, since it may hang before anything else is."""
+class WorkerStarted(NamedTuple):
+    """The start of a worker. It is written at once, since the worker may hang right after."""
 
     loader: str
     pid: int
@@ -73,6 +75,8 @@ class Joined(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One call of iter() or next() by the training loop."""
+
     loader: str
     began: float
     ended: float
@@ -82,7 +86,7 @@ class Call(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A batch, or a part of one."""
+    """The loading of a batch, or of a part of one."""
 
     loader: str
     pid: int
@@ -98,13 +102,15 @@ class Work(NamedTuple):
 
 
 class Stack(NamedTuple):
+    """A stack that ticks refer to by its number."""
+
     pid: int
     number: int
     frames: list[Frame]  # outermost first
 
 
 class Tick(NamedTuple):
-    """One look at a process that was working for a loader. It stands for the time since the last.
+    """One profiler reading of a process that works for a loader, for the time since the last.
 
     `cpu` and `queued` hold all that was used since the last tick, so only their sums are exact.
     """
@@ -124,7 +130,9 @@ class Tick(NamedTuple):
     key: Any = None  # the sample's index, once it has lasted a while
 
 
-class Vitals(NamedTuple):
+class ResourceSample(NamedTuple):
+    """A reading of one process's memory and threads."""
+
     loader: str  # empty for a training process
     pid: int
     worker: int | None
@@ -134,8 +142,8 @@ class Vitals(NamedTuple):
     busy_threads: int
 
 
-class Holding(NamedTuple):
-    """A container that the dataset reaches, seen while the process's memory grew."""
+class ContainerSize(NamedTuple):
+    """The length, at one moment, of a container that the dataset reaches."""
 
     loader: str
     pid: int
@@ -146,29 +154,33 @@ class Holding(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A repair, a warning or an exception of the loader's."""
+    """A repair, a warning, a worker's failure or an exception of the loader's."""
 
     loader: str
     at: float
-    topic: str
+    kind: str
     message: str
     frames: list[Frame]
 
 
-class Crash(NamedTuple):
+class UncaughtError(NamedTuple):
+    """The exception that ended a process."""
+
     pid: int
     summary: str
     frames: list[Frame]
 
 
-class Dump(NamedTuple):
-    """Where a process's main thread stood when it was stopped, or crashed. It needs no GIL."""
+class StackDump(NamedTuple):
+    """A main thread's stack when its process was stopped or crashed. Taking it needs no GIL."""
 
     pid: int
     frames: list[Frame]
 
 
 class Trial(NamedTuple):
+    """The result of loading with some arguments changed."""
+
     loader: str
     changes: dict[str, Any]  # none for the baseline
     epochs: list[float]  # seconds that each would take in full
@@ -177,16 +189,34 @@ class Trial(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """How the doctor's run of the script ended."""
+
     how: Literal["exited", "deadline", "interrupted"]
     status: int | None = None  # if it exited: negative for a signal
     seconds: float = 0.0  # since it was started
 
 
-KINDS = Loader, Made, Joined, Call, Work, Stack, Tick, Vitals, Holding, Note, Crash, Dump, Trial
+KINDS = (
+    LoaderInfo,
+    LoaderCreated,
+    WorkerStarted,
+    Call,
+    Work,
+    Stack,
+    Tick,
+    ResourceSample,
+    ContainerSize,
+    Note,
+    UncaughtError,
+    StackDump,
+    Trial,
+)
 
 
 @dataclass
 class Recording:
+    """All records of one run of the doctor: the only input of the analysis."""
+
     records: list[Any]
     ending: Ending
     sources: dict[str, list[str]] = field(default_factory=dict)  # the lines of each file named

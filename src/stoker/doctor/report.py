@@ -26,7 +26,9 @@ Kind = Literal[
 SpanKind = Literal["step", "wait", "startup", "load", "slow", "transfer", "stuck"]
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
+    """A line of source code."""
+
     file: str
     line: int
     function: str
@@ -36,25 +38,31 @@ class Place(NamedTuple):
         return f"{self.file}:{self.line}" + (f" in {self.function}" if self.function else "")
 
 
-class Sample(NamedTuple):
+class SlowSample(NamedTuple):
+    """A sample's index, and the time that it took to load."""
+
     key: Any
     seconds: float
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One piece of evidence or of advice."""
+
     kind: Kind
     message: str
-    place: Place | None = None
-    callers: tuple[Place, ...] = ()  # the user's lines above it, innermost first
+    location: Location | None = None
+    callers: tuple[Location, ...] = ()  # the user's lines above it, innermost first
     share: float | None = None  # of the time spent loading
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[SlowSample, ...] = ()
     code: str = ""
     gain: float | None = None  # times the loop's speed in this run
     measured: bool = False
 
 
 class Span(NamedTuple):
+    """A stretch of time in one row of the timeline."""
+
     lane: int | None  # a worker's number, or None for the training process
     began: float
     ended: float
@@ -64,8 +72,10 @@ class Span(NamedTuple):
 
 @dataclass
 class LoaderReport:
+    """The verdict, figures and findings for one loader."""
+
     dataset: str
-    place: Place | None
+    location: Location | None
     rank: int | None
     arguments: dict[str, Any]
     verdict: Verdict
@@ -75,7 +85,7 @@ class LoaderReport:
     seconds: float
     batches: int
     samples: int
-    slowest: list[Sample]
+    slowest: list[SlowSample]
     findings: list[Finding]
     spans: list[Span] = field(default_factory=list)
     memory: dict[tuple[int | None, int], list[tuple[float, int]]] = field(default_factory=dict)
@@ -91,6 +101,8 @@ class LoaderReport:
 
 @dataclass
 class Report:
+    """The doctor's result for one script."""
+
     script: str
     outcome: Literal["finished", "stopped", "interrupted", "failed"]
     exit_status: int | None

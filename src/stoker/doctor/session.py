@@ -20,8 +20,8 @@ from stoker.system import lifeline
 
 _POLL = 0.05
 _GRACE = 4.0, 10.0  # for the loop to come back to its loader: --seconds, within these
-_LONGEST_TRIALS = 180.0
-_TO_EXIT = 3.0
+_MAX_TRIALS_SECONDS = 180.0
+_EXIT_TIMEOUT = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -41,6 +41,8 @@ def record(
 
 
 class _Session:
+    """One run of the script, from its start until its processes are killed."""
+
     def __init__(
         self,
         script: subprocess.Popen[bytes],
@@ -48,7 +50,9 @@ class _Session:
         interrupted: threading.Event,
         earlier_children: set[psutil.Process],
     ) -> None:
-        self._script, self._folder, self._interrupted = script, folder, interrupted
+        self._script = script
+        self._folder = folder
+        self._interrupted = interrupted
         self._earlier_children = earlier_children
         self._began = time.monotonic()
 
@@ -57,12 +61,14 @@ class _Session:
         self._wait(setup, lambda: folder.pids(STACK))  # the import of torch is not held against it
         if folder.pids(STACK) and self._wait(setup, lambda: folder.pids(CALLS)):
             self._wait(seconds)
-        loop_stopped, watched = False, time.monotonic() - self._began
+        loop_stopped = False
+        profiled = time.monotonic() - self._began
         if stopping := bool(folder.pids(CALLS)) and self._is_running():
             loop_stopped = self._stop(min(max(seconds, _GRACE[0]), _GRACE[1]))
         # With a doctor for each rank, this one's script may have lost a peer to another's.
         lost_peer = stopping and os.environ.get("WORLD_SIZE", "1") != "1"
-        now, status = time.monotonic(), self._script.poll()
+        now = time.monotonic()
+        status = self._script.poll()
         alive = {process.pid for process in self._tree()}
         recent = folder.pids(CALLS) & {self._script.pid, *alive}
         open_calls = [call for pid in recent for call in folder.open_calls(pid, now)]
@@ -71,13 +77,13 @@ class _Session:
         elif status is not None and not (loop_stopped or lost_peer):
             ending = Ending("exited", status, now - self._began)
         else:
-            ending = Ending("deadline", None, watched)
+            ending = Ending("deadline", None, profiled)
         if status is None and not loop_stopped:
             self._ask_for_stacks(folder.pids(STACK) & alive)
         unwinds = self._interrupted.is_set() and bool(folder.pids(CALLS))
         if unwinds or (loop_stopped and folder.pids(CALLS) == {self._script.pid}):
             with contextlib.suppress(subprocess.TimeoutExpired):  # it is unwinding by itself
-                self._script.wait(_TO_EXIT)
+                self._script.wait(_EXIT_TIMEOUT)
         return ending, open_calls
 
     def _is_running(self) -> bool:
@@ -106,12 +112,12 @@ class _Session:
 
         self._wait(grace, has_settled)
         self._wait(
-            _LONGEST_TRIALS,
+            _MAX_TRIALS_SECONDS,
             lambda: not any(map(psutil.pid_exists, folder.pids(TRYING) - folder.pids(DONE))),
         )
         loop_stopped = any(folder.file(pid, TRYING).stat().st_size for pid in folder.pids(TRYING))
         if not loop_stopped and folder.pids(DONE):
-            self._wait(_TO_EXIT)
+            self._wait(_EXIT_TIMEOUT)
         return loop_stopped
 
     def _ask_for_stacks(self, pids: set[int]) -> None:
@@ -132,7 +138,7 @@ class _Session:
         return [p for p in lifeline.descendants(os.getpid()) if p not in self._earlier_children]
 
     def kill(self) -> None:
-        deadline = time.monotonic() + _TO_EXIT
+        deadline = time.monotonic() + _EXIT_TIMEOUT
         while (tree := self._tree()) and time.monotonic() < deadline:
             for process in tree:
                 with contextlib.suppress(psutil.Error):
@@ -144,7 +150,7 @@ class _Session:
 
 @contextlib.contextmanager
 def _noting_signals(interrupted: threading.Event) -> Iterator[None]:
-    """Ctrl-C ends the watch early, and the report still comes."""
+    """Ctrl-C ends profiling early, and the report still comes."""
     names = ("SIGINT", "SIGTERM", "SIGHUP")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]

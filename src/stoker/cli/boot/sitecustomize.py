@@ -14,7 +14,7 @@ _WATCHED = ("torch", "stoker")
 
 
 class _AfterImport:
-    """Acts when the outermost import of a watched package ends, since each imports the other."""
+    """An import hook that installs stoker when the outermost import of torch or stoker ends."""
 
     def __init__(self, settings):
         self._settings = settings

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from stoker.doctor.analysis import hangs, hotspots
-from stoker.doctor.analysis.subject import Subject
-from stoker.doctor.analysis.verdicts import Case
+from stoker.doctor.analysis import failures, hotspots
+from stoker.doctor.analysis.history import LoaderHistory
+from stoker.doctor.analysis.verdicts import LoaderEvidence
 from stoker.doctor.records import Note
-from stoker.doctor.report import Finding, Kind, Place, count, duration, size
+from stoker.doctor.report import Finding, Kind, Location, count, duration, size
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("repeats", "generator", "set_epoch"), "repeats"),
@@ -18,32 +18,34 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-def gather(case: Case) -> list[Finding]:
-    found = [*_hangs(case), *_memory(case)]
-    if case.slowness != "not-bottleneck" and case.verdict != "hang":
-        found += hotspots.gather(case)
-    return [*found, *_notes(case), *native_pools(case.subject)]
+def gather(evidence: LoaderEvidence) -> list[Finding]:
+    found = [*_hangs(evidence), *_memory(evidence)]
+    if evidence.slowness != "not-bottleneck" and evidence.verdict != "hang":
+        found += hotspots.gather(evidence)
+    return [*found, *_notes(evidence), *native_pools(evidence.history)]
 
 
 def _who(worker: int | None) -> str:
     return "The training process" if worker is None else f"Worker {worker}"
 
 
-def _hangs(case: Case) -> Iterator[Finding]:
-    subject, seen = case.subject, set()
-    for hang in case.hangs:
-        place, callers = subject.blamed(hang.frames)
-        if place not in seen:
-            seen.add(place)
-            seconds, inner = duration(hang.ended - hang.began), hotspots.inside(hang.frames)
+def _hangs(evidence: LoaderEvidence) -> Iterator[Finding]:
+    history = evidence.history
+    seen = set()
+    for hang in evidence.hangs:
+        location, callers = history.locate(hang.frames)
+        if location not in seen:
+            seen.add(location)
+            seconds = duration(hang.ended - hang.began)
+            inner = hotspots.inside(hang.frames)
             message = f"{_who(hang.worker)} has been stuck for {seconds} {hang.where}{inner}."
-            yield Finding("hang", message, place, callers)
+            yield Finding("hang", message, location, callers)
     seen.clear()  # a deadlock in a worker says why the training process is now stuck there
-    for note in reversed(hangs.proven(subject)):  # the last says how it ended
-        place, callers = subject.blamed(note.frames)
-        if place not in seen:
-            seen.add(place)
-            yield Finding("hang", _without_stack(note.message), place, callers)
+    for note in reversed(failures.proven(history)):  # the last says how it ended
+        location, callers = history.locate(note.frames)
+        if location not in seen:
+            seen.add(location)
+            yield Finding("hang", _without_stack(note.message), location, callers)
 
 
 def _without_stack(message: str) -> str:
@@ -51,22 +53,28 @@ def _without_stack(message: str) -> str:
     return re.sub(r"\n+", "\n", re.sub(stack, "", message)).strip()
 
 
-def _memory(case: Case) -> Iterator[Finding]:
-    if (growth := case.growth) is None:
+def _memory(evidence: LoaderEvidence) -> Iterator[Finding]:
+    if (growth := evidence.growth) is None:
         return
-    subject, held, name = case.subject, growth.holding, re.escape(growth.name)
+    history = evidence.history
+    held = growth.container
+    name = re.escape(growth.name)
     grew = f"{_who(growth.worker)} grew by {size(growth.size)} in {duration(growth.seconds)}"
     if held is None:
-        ticks = case.blame.ticks["load"]
-        place = next((finding.place for finding in hotspots.lines_of(subject, ticks, 1, "")), None)
-        yield Finding("memory", f"{grew}, steadily: something keeps a part of each sample.", place)
+        ticks = evidence.attribution.ticks["load"]
+        location = next(
+            (finding.location for finding in hotspots.lines_of(history, ticks, 1, "")), None
+        )
+        yield Finding(
+            "memory", f"{grew}, steadily: something keeps a part of each sample.", location
+        )
     elif growth.copied:
         message = (
             f"{grew}, as it read {held.path}, a {held.kind} of {count(held.length, 'object')}. "
             "Reading an object writes to its reference count, so each worker copies its pages."
         )
-        yield Finding("memory", message, subject.search(rf"\b{name}\[", rf"\b{name}\b"))
-    elif memo := memoised(case):
+        yield Finding("memory", message, history.search(rf"\b{name}\[", rf"\b{name}\b"))
+    elif memo := memoised(evidence):
         message = (
             f"{grew}, while the cache of {memo.function} grew to {count(held.length, 'item')}."
         )
@@ -74,59 +82,61 @@ def _memory(case: Case) -> Iterator[Finding]:
     else:
         message = f"{grew}, while {held.path} grew to {count(held.length, 'item')}."
         adds = rf"\b{name}(\.(append|add|extend|setdefault|update|insert)|\[.*\] *=[^=]| *\+=)"
-        yield Finding("memory", message, subject.search(adds, rf"\b{name}\b"))
+        yield Finding("memory", message, history.search(adds, rf"\b{name}\b"))
 
 
-def memoised(case: Case) -> Place | None:
+def memoised(evidence: LoaderEvidence) -> Location | None:
     """The decorator, if what grows is the cache that functools keeps for a function."""
-    held = case.growth and case.growth.holding
+    held = evidence.growth and evidence.growth.container
     if not held or not (owner := re.search(r"(\w+)\.cache$", held.path)):
         return None
-    for function in case.subject.loader.functions:
+    for function in evidence.history.loader.functions:
         for line in range(function.first, function.last) if function.name == owner[1] else ():
-            source = case.subject.recording.source(function.file, line)
+            source = evidence.history.recording.source(function.file, line)
             if re.match(r"@(functools\.)?(lru_)?cache\b", source):
-                return Place(function.file, line, function.name, source)
+                return Location(function.file, line, function.name, source)
     return None
 
 
-def _notes(case: Case) -> Iterator[Finding]:
-    subject, told, seen = case.subject, hangs.proven(case.subject), set()
-    for note in subject.notes:
-        if note in told or note.topic == "interrupted" or (note.topic == "stall" and case.hangs):
+def _notes(evidence: LoaderEvidence) -> Iterator[Finding]:
+    history = evidence.history
+    told = failures.proven(evidence.history)
+    seen = set()
+    for note in history.notes:
+        if note in told or note.kind == "interrupted" or (note.kind == "stall" and evidence.hangs):
             continue
-        place, callers = subject.blamed(note.frames)
-        place = place or _mentioned(subject, note)
-        gist = note.topic, place, re.sub(r"\d+", "", note.message)
+        location, callers = history.locate(note.frames)
+        location = location or _mentioned(history, note)
+        gist = note.kind, location, re.sub(r"\d+", "", note.message)
         if gist not in seen:
             seen.add(gist)
-            kind = _KINDS.get(note.topic, "hazard")
-            yield Finding(kind, _without_stack(note.message), place, callers)
+            kind = _KINDS.get(note.kind, "hazard")
+            yield Finding(kind, _without_stack(note.message), location, callers)
 
 
-def _mentioned(subject: Subject, note: Note) -> Place | None:
+def _mentioned(history: LoaderHistory, note: Note) -> Location | None:
     """The loader names an attribute, such as dataset.capture, where the doctor can name a line."""
     names = re.findall(r"\b(?:dataset|collate_fn)(?:\.\w+|\[[^\]]*\])*\.(\w+)", note.message)
-    if place := subject.search(*(rf"\.{re.escape(name)}\b" for name in names)):
-        return place
-    if note.topic == "short":
-        return subject.search(r"//", r"def __iter__", reading_only=True) or subject.site
-    if note.topic in ("repeats", "generator", "cursor"):
-        return subject.search(r"def __(iter|getitem)__", reading_only=True) or subject.site
-    return subject.site
+    if location := history.search(*(rf"\.{re.escape(name)}\b" for name in names)):
+        return location
+    if note.kind == "short":
+        return history.search(r"//", r"def __iter__", reading_only=True) or history.site
+    if note.kind in ("repeats", "generator", "cursor"):
+        return history.search(r"def __(iter|getitem)__", reading_only=True) or history.site
+    return history.site
 
 
-def native_pools(subject: Subject) -> Iterator[Finding]:
+def native_pools(history: LoaderHistory) -> Iterator[Finding]:
     """The loader stops them before every fork. It is news only if workers use that pool."""
     uses = {
         "OpenCV": (r"setNumThreads\(", r"\bcv2\.(resize|warp|\w*[bB]lur|filter|cvtColor|remap)"),
         "OpenMP": (r"set_num_threads\((?!\s*1\s*\))",),
     }
-    for pool in subject.loader.pools if subject.workers else ():
-        if place := subject.search(*uses[pool]):
+    for pool in history.loader.pools if history.workers else ():
+        if location := history.search(*uses[pool]):
             message = (
                 f"{pool}'s threads were running in the training process, and a fork does not copy "
                 "them: under torch's loader this line can wait for them for ever. stoker stopped "
                 "them before it forked."
             )
-            yield Finding("repair", message, place)
+            yield Finding("repair", message, location)

@@ -23,4 +23,4 @@ def says_out_of_memory(note: Note) -> bool:
 
 
 def says_forks_were_given_up(note: Note) -> bool:
-    return note.topic == "fewer" or "now start as fresh" in note.message
+    return note.kind == "fewer" or "now start as fresh" in note.message

@@ -7,9 +7,9 @@ import json
 import re
 from typing import Any
 
-from stoker.doctor import places
-from stoker.doctor.analysis.subject import Subject
-from stoker.doctor.report import Place
+from stoker.doctor import locations
+from stoker.doctor.analysis.history import LoaderHistory
+from stoker.doctor.report import Location
 
 _POSITIONAL = (
     *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers"),
@@ -19,23 +19,25 @@ _WIDTH = 88
 
 
 class Code(str):
-    """A value that is written as it stands."""
+    """An argument's value that is source code, and so is written without quotes."""
 
 
 def listed(changes: dict[str, Any]) -> str:
     return ", ".join(f"{name}={_literal(value)}" for name, value in changes.items())
 
 
-def with_arguments(subject: Subject, changes: dict[str, Any], before: str = "") -> str:
+def with_arguments(history: LoaderHistory, changes: dict[str, Any], before: str = "") -> str:
     """`before` is code that the new arguments need."""
-    source, found = _source(subject, subject.site), _own_call(subject)
+    source = _source(history, history.site)
+    found = _own_call(history)
     values = {name: _literal(value) for name, value in changes.items()}
     if found is None:
         return _for_an_unseen_call(values)
     lead, call = found
     callee = ast.unparse(call.func)
     if _name(call) == "DataLoader":
-        callee, header = "DataLoader", "from stoker import DataLoader"
+        callee = "DataLoader"
+        header = "from stoker import DataLoader"
     else:
         header = "import stoker\n\nstoker.install()  # at the top of the script"
     arguments = _arguments(call, values, source)
@@ -47,45 +49,45 @@ def with_arguments(subject: Subject, changes: dict[str, Any], before: str = "") 
     return f"{before}{gap * bool(before)}{header}\n\n{statement}{body}"
 
 
-def dataset_of(subject: Subject) -> str:
+def dataset_of(history: LoaderHistory) -> str:
     """What the script gives its loader, if the call can be found and rewritten."""
-    if (found := _own_call(subject)) is None:
+    if (found := _own_call(history)) is None:
         return ""
     call = found[1]
     given = [each.value for each in call.keywords if each.arg == "dataset"]
-    given += call.args[:1] if _takes_by_place(call) else []
+    given += call.args[:1] if _takes_positionals(call) else []
     return ast.unparse(given[0]) if given and not isinstance(given[0], ast.Starred) else ""
 
 
-def around_dataset(subject: Subject, wrapped: str, before: str) -> str:
+def around_dataset(history: LoaderHistory, wrapped: str, before: str) -> str:
     """`wrapped` is an expression of `source`, which stands for the script's dataset."""
-    if not (dataset := dataset_of(subject)):
+    if not (dataset := dataset_of(history)):
         return f"{before}\n\n\nsource = dataset\ndataset = {wrapped}"
     if dataset.isidentifier():
         wrapped = re.sub(r"\bsource\b", dataset, wrapped)
     else:
         before += f"\n\n{chr(10) * ('def ' in before)}source = {dataset}"
-    return with_arguments(subject, {"dataset": Code(wrapped)}, before)
+    return with_arguments(history, {"dataset": Code(wrapped)}, before)
 
 
-def call_at(subject: Subject, place: Place | None, name: str) -> str:
+def call_at(history: LoaderHistory, location: Location | None, name: str) -> str:
     """The whole of a call that begins on that line."""
-    source = _source(subject, place)
+    source = _source(history, location)
     for node in _nodes(source):
         if (
-            place
+            location
             and isinstance(node, ast.Call)
-            and (_name(node), node.lineno) == (name, place.line)
+            and (_name(node), node.lineno) == (name, location.line)
         ):
             return ast.unparse(node)
     return ""
 
 
-def per_worker(subject: Subject) -> str:
+def per_worker(history: LoaderHistory) -> str:
     """The script's own construction of its dataset, handed to PerWorker."""
-    name = subject.loader.dataset
-    for file in dict.fromkeys(frame.file for frame in reversed(subject.loader.site)):
-        source = "".join(subject.recording.sources.get(file, []))
+    name = history.loader.dataset
+    for file in dict.fromkeys(frame.file for frame in reversed(history.loader.site)):
+        source = "".join(history.recording.sources.get(file, []))
         nodes = _nodes(source)
         for node in nodes:
             if isinstance(node, ast.Call) and _name(node) == name:
@@ -93,19 +95,19 @@ def per_worker(subject: Subject) -> str:
                 made = f"stoker.PerWorker({arguments})"
                 if lead := _lead(nodes, node, source):
                     return f"import stoker\n\n{lead}{made}"
-                if dataset_of(subject) == ast.unparse(node):
-                    return with_arguments(subject, {"dataset": Code(made)}, "import stoker")
+                if dataset_of(history) == ast.unparse(node):
+                    return with_arguments(history, {"dataset": Code(made)}, "import stoker")
                 return f"import stoker\n\n{made}  # in place of {name}(...)"
     return f"import stoker\n\ndataset = stoker.PerWorker({name}, *arguments)"
 
 
-def _source(subject: Subject, place: Place | None) -> str:
-    return "".join(subject.recording.sources.get(place.file, [])) if place else ""
+def _source(history: LoaderHistory, location: Location | None) -> str:
+    return "".join(history.recording.sources.get(location.file, [])) if location else ""
 
 
-def _own_call(subject: Subject) -> tuple[str, ast.Call] | None:
-    frame = places.culprit(subject.loader.site)
-    return frame and _find(_source(subject, subject.site), frame.line, frame.column)
+def _own_call(history: LoaderHistory) -> tuple[str, ast.Call] | None:
+    frame = locations.innermost_of_user(history.loader.site)
+    return frame and _find(_source(history, history.site), frame.line, frame.column)
 
 
 def _literal(value: Any) -> str:
@@ -152,7 +154,8 @@ def _lead(nodes: list[ast.AST], call: ast.Call, source: str) -> str:
         if isinstance(node, ast.AnnAssign) and node.value is call:
             return f"{ast.unparse(node.target)} = "
         if isinstance(node, ast.Assign):
-            names, values = node.targets[0], node.value
+            names = node.targets[0]
+            values = node.value
             if values is call:
                 return "".join(f"{ast.unparse(target)} = " for target in node.targets)
             if isinstance(names, ast.Tuple) and isinstance(values, ast.Tuple):
@@ -162,7 +165,7 @@ def _lead(nodes: list[ast.AST], call: ast.Call, source: str) -> str:
     return ""
 
 
-def _takes_by_place(call: ast.Call) -> bool:
+def _takes_positionals(call: ast.Call) -> bool:
     """Whether its arguments are in the order of torch's."""
     return _name(call) == "DataLoader" or ast.unparse(call.func).endswith(").__init__")
 
@@ -173,12 +176,14 @@ def _arguments(call: ast.Call, values: dict[str, str], source: str) -> list[str]
         return written if written and "\n" not in written else ast.unparse(node)
 
     left = dict(values)
-    by_place = _takes_by_place(call)
+    positional = _takes_positionals(call)
     arguments = []
-    for place, argument in enumerate(call.args):
-        by_place = by_place and not isinstance(argument, ast.Starred) and place < len(_POSITIONAL)
+    for position, argument in enumerate(call.args):
+        positional = (
+            positional and not isinstance(argument, ast.Starred) and position < len(_POSITIONAL)
+        )
         arguments.append(
-            left.pop(_POSITIONAL[place], text(argument)) if by_place else text(argument)
+            left.pop(_POSITIONAL[position], text(argument)) if positional else text(argument)
         )
     for keyword in call.keywords:
         if keyword.arg is not None:

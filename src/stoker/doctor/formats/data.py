@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from stoker.doctor.report import Finding, LoaderReport, Place, Report, Sample
+from stoker.doctor.report import Finding, LoaderReport, Location, Report, SlowSample
 
 
 def render(report: Report) -> str:
@@ -19,11 +19,11 @@ def render(report: Report) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def _place(place: Place | None) -> dict[str, Any]:
-    return dict.fromkeys(Place._fields) if place is None else place._asdict()
+def _place(location: Location | None) -> dict[str, Any]:
+    return dict.fromkeys(Location._fields) if location is None else location._asdict()
 
 
-def _sample(sample: Sample) -> dict[str, Any]:
+def _sample(sample: SlowSample) -> dict[str, Any]:
     return {"index": sample.key, "seconds": round(sample.seconds, 6)}
 
 
@@ -33,7 +33,7 @@ def _loader(loader: LoaderReport) -> dict[str, Any]:
         "wait_fraction": round(loader.wait_fraction, 4),
         "summary": loader.summary,
         "dataset": loader.dataset,
-        **_place(loader.place),
+        **_place(loader.location),
         "rank": loader.rank,
         "batch_size": loader.arguments["batch_size"],
         "num_workers": loader.arguments["num_workers"],
@@ -48,7 +48,7 @@ def _loader(loader: LoaderReport) -> dict[str, Any]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     found: dict[str, Any] = {"kind": finding.kind, "message": finding.message}
-    found |= _place(finding.place)
+    found |= _place(finding.location)
     if finding.callers:
         found["callers"] = list(map(_place, finding.callers))
     if finding.share is not None:

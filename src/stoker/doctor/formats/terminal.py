@@ -10,8 +10,8 @@ from rich.padding import Padding
 from rich.syntax import Syntax
 from rich.text import Text
 
-from stoker.doctor.formats import words
-from stoker.doctor.report import Finding, LoaderReport, Place, Report
+from stoker.doctor.formats import text
+from stoker.doctor.report import Finding, LoaderReport, Location, Report
 
 _COLOURS = {"not-bottleneck": "green", "hang": "red", "memory": "red"}
 _BAR = 30
@@ -28,16 +28,16 @@ def show(report: Report, stream: TextIO) -> None:
         if console.is_terminal:
             console.print(Padding(line, (0, 0, 0, indent), expand=False) if indent else line)
         else:  # unwrapped, so that paths and code can be searched for and copied
-            text = line.plain if isinstance(line, Text) else line.code
-            text = text.encode(encoding, "backslashreplace").decode(encoding)
-            for part in text.split("\n"):
+            shown = line.plain if isinstance(line, Text) else line.code
+            shown = shown.encode(encoding, "backslashreplace").decode(encoding)
+            for part in shown.split("\n"):
                 print(f"{' ' * indent}{part}".rstrip(), file=stream)
     stream.flush()
 
 
 def _text(value: object, style: str = "", *, keep: str = "\n") -> Text:
     # The style goes on a span: a text's own would spread to whatever is added to it.
-    return Text.assemble((words.visible(value, keep=keep), style), overflow="fold")
+    return Text.assemble((text.visible(value, keep=keep), style), overflow="fold")
 
 
 def _lines(report: Report, *, in_colour: bool) -> Iterator[Line]:
@@ -57,9 +57,9 @@ def _loader(loader: LoaderReport, *, in_colour: bool) -> Iterator[Line]:
         waiting = round(_BAR * loader.wait_fraction)
         bar = Text.assemble((" " * waiting, f"on {colour}"), (" " * (_BAR - waiting), "on grey30"))
         yield 2, bar + Text(f" {loader.wait_fraction:.0%} waiting")
-    yield 2, _text(words.origin(loader), keep="")
-    yield 2, _text(words.figures(loader), "dim")
-    for heading, findings in words.sections(loader):
+    yield 2, _text(text.origin(loader), keep="")
+    yield 2, _text(text.figures(loader), "dim")
+    for heading, findings in text.sections(loader):
         yield 0, Text()
         yield 2, Text(heading, "bold")
         for finding in findings:
@@ -67,19 +67,19 @@ def _loader(loader: LoaderReport, *, in_colour: bool) -> Iterator[Line]:
 
 
 def _finding(finding: Finding) -> Iterator[Line]:
-    gain = words.gain(finding)
+    gain = text.gain(finding)
     yield 4, _text(f"{gain}. " if gain else "", "bold green") + _text(finding.message)
-    if finding.place is not None:
-        yield 6, _place(finding.place, "")
+    if finding.location is not None:
+        yield 6, _place(finding.location, "")
     for caller in finding.callers:
         yield 6, _place(caller, "from ")
     if finding.code:
-        code = words.visible(finding.code, keep="\n\t")
+        code = text.visible(finding.code, keep="\n\t")
         yield 0, Text()
         yield 6, Syntax(code, "python", theme="ansi_dark", word_wrap=True)
         yield 0, Text()
 
 
-def _place(place: Place, lead: str) -> Text:
-    where = _text(f"{lead}{place}", "dim" if lead else "cyan", keep="")
-    return where + _text(f": {place.source}" if place.source else "", keep="")
+def _place(location: Location, lead: str) -> Text:
+    where = _text(f"{lead}{location}", "dim" if lead else "cyan", keep="")
+    return where + _text(f": {location.source}" if location.source else "", keep="")

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from stoker.doctor.formats import words
+from stoker.doctor.formats import text
 from stoker.doctor.report import LoaderReport, Report, Span
 
 _SAMPLED = ("startup", "slow", "stuck")
@@ -29,7 +29,7 @@ def _name(lane: int | None) -> str:
 
 
 def _events(loader: LoaderReport, number: int, origin: float) -> Iterator[dict[str, Any]]:
-    title = words.visible(f"{loader.title}: {loader.verdict}")
+    title = text.visible(f"{loader.title}: {loader.verdict}")
     yield {"ph": "M", "name": "process_name", "tid": 0, "ts": 0, "args": {"name": title}}
     lanes = defaultdict[int | None, list[Span]](list)
     for span in loader.spans:
@@ -40,12 +40,13 @@ def _events(loader: LoaderReport, number: int, origin: float) -> Iterator[dict[s
         names = {"name": _name(lane)}
         yield {"ph": "M", "name": "thread_name", "tid": thread, "ts": 0, "args": names}
         for span, began, ended in _nested(spans, origin):
-            detail = {"detail": words.visible(span.label)} if span.label else {}
+            detail = {"detail": text.visible(span.label)} if span.label else {}
             when = {"ts": began, "dur": ended - began}
             yield {"ph": "X", "name": span.kind, "tid": thread, **when, "args": detail}
     for (lane, _), curve in loader.memory.items():
         for at, size in curve:
-            name, time = f"memory of {_name(lane)}", max(0, round((at - origin) * 1e6))
+            name = f"memory of {_name(lane)}"
+            time = max(0, round((at - origin) * 1e6))
             yield {"ph": "C", "name": name, "tid": 0, "ts": time, "args": {"MiB": size >> 20}}
 
 
@@ -63,12 +64,13 @@ def _nested(spans: list[Span], origin: float) -> Iterator[tuple[Span, int, int]]
     fitted = list(exact)
     for span in (span for span in spans if span.kind in _SAMPLED):
         began, ended = microseconds(span)
-        place = bisect.bisect(starts, (began + ended) // 2)
-        if place and exact[place - 1][1] > (began + ended) // 2:
-            began, ended = max(began, exact[place - 1][0]), min(ended, exact[place - 1][1])
+        position = bisect.bisect(starts, (began + ended) // 2)
+        if position and exact[position - 1][1] > (began + ended) // 2:
+            began = max(began, exact[position - 1][0])
+            ended = min(ended, exact[position - 1][1])
         else:
-            began = max(began, exact[place - 1][1]) if place else began
-            ended = min(ended, starts[place]) if place < len(starts) else ended
+            began = max(began, exact[position - 1][1]) if position else began
+            ended = min(ended, starts[position]) if position < len(starts) else ended
         fitted.append((began, ended, span))
     ends: list[int] = []
     for began, ended, span in sorted(fitted, key=lambda entry: (entry[0], -entry[1])):

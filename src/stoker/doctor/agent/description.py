@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from stoker.doctor import places
-from stoker.doctor.records import Frame, Function, Loader
+from stoker.doctor import locations
+from stoker.doctor.records import Frame, Function, LoaderInfo
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import graph
 from stoker.options import AutoWorkers
@@ -19,7 +19,7 @@ from stoker.safety.rules import cursors, thread_safety
 from stoker.samplers import ranks
 from stoker.system import cores, procfs
 
-_MOST_FUNCTIONS = 200
+_MAX_FUNCTIONS = 200
 _WRITING = frozenset(
     {"write", "writelines", "writerow", "write_text", "write_bytes", "imwrite", "tofile", "to_csv"}
     | {"save", "savez", "savez_compressed", "dump", "unlink", "rename", "rmtree", "commit"}
@@ -28,15 +28,17 @@ _WRITING = frozenset(
 _POOLS = {"OpenCV": "/cv2", "OpenMP": "/libgomp"}
 
 
-def job_of(loader: Any) -> FetchSpec:
+def spec_of(loader: Any) -> FetchSpec:
     batched = loader.batch_sampler is not None
     return FetchSpec(
         loader.dataset, loader.collate_fn, loader.worker_init_fn, batched, False, "raise", 0
     )
 
 
-def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
-    options, job, rank = loader._options, job_of(loader), ranks.current()
+def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> LoaderInfo:
+    options = loader._options
+    spec = spec_of(loader)
+    rank = ranks.current()
     dataset = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
@@ -51,10 +53,10 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
         "executor": options.executor,
     }
     length = None
-    if not job.is_iterable:  # len() of a loader of a stream switches on a warning
+    if not spec.is_iterable:  # len() of an IterableDataset's loader switches on a warning
         with graph.best_effort():
-            length = len(loader.batch_sampler if job.batched else loader.sampler)
-    found = Loader(
+            length = len(loader.batch_sampler if spec.batched else loader.sampler)
+    found = LoaderInfo(
         name,
         pid,
         rank.own if rank.total > 1 else None,
@@ -63,19 +65,20 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> Loader:
         arguments,
         length,
         cores.available(),
-        job.is_iterable,
+        spec.is_iterable,
         side_effect="its code could not be read",
     )
     with graph.best_effort():
-        scene = DatasetAnalysis(job)
+        analysis = DatasetAnalysis(spec)
         found = found._replace(
-            splits_itself=scene.code_names("get_worker_info") or not graph.is_users(type(dataset)),
-            stateful=_why_stateful(scene),
-            side_effect=_side_effect(scene),
-            shares_handles=thread_safety.shared_handle(scene) is not None,
+            splits_itself=analysis.code_names("get_worker_info")
+            or not graph.is_users(type(dataset)),
+            stateful=_why_stateful(analysis),
+            side_effect=_side_effect(analysis),
+            shares_handles=thread_safety.shared_handle(analysis) is not None,
             pools=_running_pools() if loader.num_workers else (),
-            functions=_functions(scene),
-            needs_workers=_needs_workers(loader) or scene.code_names("get_worker_info"),
+            functions=_functions(analysis),
+            needs_workers=_needs_workers(loader) or analysis.code_names("get_worker_info"),
         )
     return found
 
@@ -85,26 +88,26 @@ def _needs_workers(loader: Any) -> bool:
     return any(given) or loader.persistent_workers or loader.prefetch_factor not in (None, 2)
 
 
-def _why_stateful(scene: DatasetAnalysis) -> str:
-    if (hazard := audit.inspect(scene.spec, 2, forking=True).hazard) is not None:
+def _why_stateful(analysis: DatasetAnalysis) -> str:
+    if (hazard := audit.inspect(analysis.spec, 2, forking=True).hazard) is not None:
         return hazard.problem
-    if scene.spec.is_iterable:
+    if analysis.spec.is_iterable:
         return ""
-    if cursors.steps_through_something(scene):
+    if cursors.steps_through_something(analysis):
         return "__getitem__ takes what is next, whatever its index"
-    for touch in (touch for reader in scene.datasets for touch in reader.trace.uses.values()):
-        if bytecode.ADVANCE in touch.methods_called:
-            return f"reading a sample changes {touch.label}"
+    for use in (use for reader in analysis.datasets for use in reader.trace.uses.values()):
+        if bytecode.ADVANCE in use.methods_called:
+            return f"reading a sample changes {use.label}"
     return ""
 
 
-def _side_effect(scene: DatasetAnalysis) -> str:
-    for trace in scene.traces:
+def _side_effect(analysis: DatasetAnalysis) -> str:
+    for trace in analysis.traces:
         if calls := sorted(_WRITING.intersection(n for code in trace.codes for n in code.co_names)):
             return f"its code calls {calls[0]}()"
-        for touch in trace.uses.values():
-            if graph.package_of(type(touch.value)) == "multiprocessing" and touch.methods_called:
-                return f"it shares {touch.label} with other processes"
+        for use in trace.uses.values():
+            if graph.package_of(type(use.value)) == "multiprocessing" and use.methods_called:
+                return f"it shares {use.label} with other processes"
     return ""
 
 
@@ -116,10 +119,10 @@ def _running_pools() -> tuple[str, ...]:
     )
 
 
-def _functions(scene: DatasetAnalysis) -> tuple[Function, ...]:
+def _functions(analysis: DatasetAnalysis) -> tuple[Function, ...]:
     """Those that surely run come first."""
-    codes = [code for trace in scene.traces for code in trace.codes]
-    codes += [node.value.__code__ for node in scene.of_type(types.FunctionType)]
+    codes = [code for trace in analysis.traces for code in trace.codes]
+    codes += [node.value.__code__ for node in analysis.of_type(types.FunctionType)]
     found = [
         Function(
             code.co_filename,
@@ -128,6 +131,6 @@ def _functions(scene: DatasetAnalysis) -> tuple[Function, ...]:
             code.co_name,
         )
         for code in codes
-        if places.is_users(code.co_filename)
+        if locations.is_users(code.co_filename)
     ]
-    return tuple(dict.fromkeys(found))[:_MOST_FUNCTIONS]
+    return tuple(dict.fromkeys(found))[:_MAX_FUNCTIONS]

@@ -42,8 +42,8 @@ def gain(finding: Finding) -> str:
 
 
 def origin(loader: LoaderReport) -> str:
-    place = loader.place
-    return f"{loader.title} at {place.file}:{place.line}" if place else loader.title
+    location = loader.location
+    return f"{loader.title} at {location.file}:{location.line}" if location else loader.title
 
 
 def figures(loader: LoaderReport) -> str:

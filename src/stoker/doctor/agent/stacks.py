@@ -9,18 +9,19 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from stoker.doctor import places
+from stoker.doctor import locations
 from stoker.doctor.records import Frame
 from stoker.errors import show
+from stoker.fetch.fetcher import Fetcher
 from stoker.safety.usage import TRANSFORMING
 
-_MOST_FRAMES = 64
-_COPYING = tuple(
-    places.PACKAGE + part
-    for part in ("transport", f"fetching{os.sep}rows.py", f"fetching{os.sep}parts.py")
+_MAX_FRAMES = 64
+COPYING_PARTS = tuple(
+    locations.PACKAGE + part
+    for part in ("transport", f"fetch{os.sep}rows.py", f"fetch{os.sep}parts.py")
 )
 _POOLS = tuple(
-    places.STANDARD_LIBRARY + part for part in ("concurrent", f"multiprocessing{os.sep}pool.py")
+    locations.STANDARD_LIBRARY + part for part in ("concurrent", f"multiprocessing{os.sep}pool.py")
 )
 _IDLE_HELPERS = ("_worker", "worker", "wait", "get", "put", "select")
 
@@ -32,12 +33,15 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _describe(frame: FrameType) -> Frame:
-    code, transform = frame.f_code, ""
+    code = frame.f_code
+    transform = ""
     line = frame.f_lineno or code.co_firstlineno
     if code.co_name in TRANSFORMING and code.co_argcount:
         owner = frame.f_locals.get(code.co_varnames[0])
         transform = "" if owner is None else type(owner).__name__
-    return Frame(code.co_filename, line, code.co_name, places.is_users(code.co_filename), transform)
+    return Frame(
+        code.co_filename, line, code.co_name, locations.is_users(code.co_filename), transform
+    )
 
 
 def below_loader(top: FrameType | None) -> tuple[list[Frame], FrameType | None]:
@@ -47,20 +51,20 @@ def below_loader(top: FrameType | None) -> tuple[list[Frame], FrameType | None]:
     """
     frames: list[Frame] = []
     for frame in outwards(top):
-        if places.is_loaders(frame.f_code.co_filename):
+        if locations.is_loaders(frame.f_code.co_filename):
             return frames[::-1], frame
-        if len(frames) < _MOST_FRAMES:
+        if len(frames) < _MAX_FRAMES:
             frames.append(_describe(frame))
     return frames[::-1], None
 
 
 def of_suspended(frames: list[FrameType]) -> list[Frame]:
-    return [_describe(f) for f in frames if not places.is_loaders(f.f_code.co_filename)]
+    return [_describe(f) for f in frames if not locations.is_loaders(f.f_code.co_filename)]
 
 
 def of_users(top: FrameType | None) -> list[Frame]:
-    frames = [f for f in outwards(top) if places.is_users(f.f_code.co_filename)]
-    return [_describe(f)._replace(column=_column(f)) for f in reversed(frames[:_MOST_FRAMES])]
+    frames = [f for f in outwards(top) if locations.is_users(f.f_code.co_filename)]
+    return [_describe(f)._replace(column=_column(f)) for f in reversed(frames[:_MAX_FRAMES])]
 
 
 def _column(frame: FrameType) -> int | None:
@@ -71,16 +75,16 @@ def _column(frame: FrameType) -> int | None:
 
 
 def of_traceback(trace: TracebackType | None) -> list[Frame]:
-    places_passed = [(f.f_code, line) for f, line in traceback.walk_tb(trace)][-_MOST_FRAMES:]
+    passed = [(f.f_code, line) for f, line in traceback.walk_tb(trace)][-_MAX_FRAMES:]
     return [
-        Frame(code.co_filename, line or 0, code.co_name, places.is_users(code.co_filename))
-        for code, line in places_passed
+        Frame(code.co_filename, line or 0, code.co_name, locations.is_users(code.co_filename))
+        for code, line in passed
     ]
 
 
 def is_copying(boundary: FrameType | None) -> bool:
     """Rows move into the batch between one sample and the next."""
-    return boundary is not None and boundary.f_code.co_filename.startswith(_COPYING)
+    return boundary is not None and boundary.f_code.co_filename.startswith(COPYING_PARTS)
 
 
 def waits_for_pool(frames: list[Frame]) -> bool:
@@ -98,15 +102,25 @@ def is_at_work(frames: list[Frame]) -> bool:
 def local_of_loader(boundary: FrameType | None, name: str) -> Any:
     """The innermost variable of that name among the loader's own frames."""
     for frame in outwards(boundary):
-        if not places.is_loaders(frame.f_code.co_filename):
+        if not locations.is_loaders(frame.f_code.co_filename):
             break
-        # The stopwatch's wrapper calls whatever it passes on a key, even a stream.
+        # The timing wrapper names its argument `key` even where that is an iterator.
         if name in frame.f_code.co_varnames and frame.f_code.co_name != "timed_read":
             return frame.f_locals.get(name)
     return None
 
 
-def plain(key: Any) -> Any:
+def suspended_frames(boundary: FrameType | None, position: int) -> list[FrameType]:
+    """The frames of the async sample at that position, from the fetcher that is on the stack."""
+    for frame in outwards(boundary):
+        if isinstance(fetcher := frame.f_locals.get("self"), Fetcher):
+            return fetcher.suspended_frames(position)
+        if not locations.is_loaders(frame.f_code.co_filename):
+            break
+    return []
+
+
+def json_index(key: Any) -> Any:
     """A sample's index as JSON can hold it."""
     if key is None or type(key) is int or (type(key) is str and len(key) < 200):
         return key

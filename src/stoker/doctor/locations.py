@@ -10,8 +10,15 @@ from stoker.doctor.records import Frame
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_LOADER_PARTS = ("fetching", "iteration", "workers", "transport", "audit", "doctor", "loader.py")
-_LOADER = tuple(PACKAGE + part for part in _LOADER_PARTS)
+# The parts of stoker that call a dataset. The others are called by one, or by these.
+LOADER_PARTS = tuple(
+    PACKAGE + part
+    for part in (
+        *(f"{name}{os.sep}" for name in ("engine", "pool", "worker", "fetch", "transport")),
+        *(f"{name}{os.sep}" for name in ("safety", "inspect", "doctor")),
+        "loader.py",
+    )
+)
 _FRAME = re.compile(r'File "(.*)", line (\d+),? in (.*)')
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
@@ -25,7 +32,7 @@ def is_users(file: str) -> bool:
 
 def is_loaders(file: str) -> bool:
     """What calls a dataset, as opposed to the parts of stoker that a dataset calls."""
-    return file.startswith(_LOADER)
+    return file.startswith(LOADER_PARTS)
 
 
 def frames_in(text: str) -> list[Frame]:
@@ -40,6 +47,6 @@ def main_thread_of(dump: str) -> list[Frame]:
     return frames[::-1]
 
 
-def culprit(frames: list[Frame]) -> Frame | None:
+def innermost_of_user(frames: list[Frame]) -> Frame | None:
     """The innermost line that the user can change, or else the innermost of all."""
     return next((f for f in reversed(frames) if f.users), frames[-1] if frames else None)

@@ -1,4 +1,4 @@
-"""Looks at what the threads that work for a loader are doing."""
+"""The sampling profiler: reads what the threads that work for a loader are doing."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from stoker.doctor.inside import stacks
+from stoker.doctor.agent import stacks
 from stoker.doctor.records import Frame, Stage, Tick
 from stoker.fetch import worker_status
-from stoker.fetch.executors import AsyncExecutor
 from stoker.fetch.worker_status import Phase
 from stoker.system import procfs
 
@@ -27,13 +26,15 @@ _STAGES: dict[int, Stage] = {
     Phase.COLLATE: "collate",
     Phase.PACKING: "pack",
 }
-_MOST_THREADS = 8  # looked at in one tick
+_MAX_THREADS = 8  # looked at in one tick
 _BUSY_SHARE = 0.85
 _NAMED_AFTER = 0.2  # seconds that a sample lasts before its index is looked up
 _units = itertools.count()
 
 
-class _Sight(NamedTuple):
+class _ThreadState(NamedTuple):
+    """What one thread or task was doing at a tick."""
+
     stage: Stage
     position: int
     frames: list[Frame]
@@ -45,13 +46,14 @@ class _Sight(NamedTuple):
         return "collate" if copying else self.stage
 
 
-class Clock:
+class ThreadClock:
     """A thread's time on a core and in the queue for one, while it is inside the loader."""
 
     def __init__(self) -> None:
-        self.thread, self.native = threading.get_ident(), threading.get_native_id()
+        self.thread = threading.get_ident()
+        self.native = threading.get_native_id()
         self._read = procfs.ThreadTimes(self.native)
-        # One value, since the sampler's thread reads it: the totals, and the reading at entry.
+        # One value, since the profiler's thread reads it: the totals, and the reading at entry.
         self._state: tuple[float, float, tuple[float, float] | None] = 0.0, 0.0, None
 
     def enter(self) -> None:
@@ -68,17 +70,19 @@ class Clock:
         return cpu + now[0] - entry[0], queued + now[1] - entry[1]
 
 
-class Watch:
-    """One loader's work in one process."""
+class LoaderProfiler:
+    """Profiles one loader's work in one process."""
 
     def __init__(
         self, loader: str, pid: int, worker: int | None, number_stack: Callable[[list[Frame]], int]
     ) -> None:
-        self.loader, self.pid, self.worker = loader, pid, worker
-        self.cells: memoryview | None = None  # None in the training process, if workers load
+        self.loader = loader
+        self.pid = pid
+        self.worker = worker
+        self.status: memoryview | None = None  # None in the training process, if workers load
         self.active = worker is not None
         self.starting = False  # the loop is in iter()
-        self.clock = Clock()
+        self.clock = ThreadClock()
         self._number_stack = number_stack
         self._counted = 0.0, 0.0
         self._units: dict[Any, tuple[int, float]] = {}
@@ -86,33 +90,38 @@ class Watch:
 
     def follow_this_thread(self) -> None:
         if self.clock.thread != threading.get_ident():
-            self.clock, self._counted = Clock(), (0.0, 0.0)
+            self.clock = ThreadClock()
+            self._counted = (0.0, 0.0)
 
-    def look(self, threads: Frames, now: float, seconds: float, process_cpu: float) -> list[Tick]:
+    def tick(self, threads: Frames, now: float, seconds: float, process_cpu: float) -> list[Tick]:
         """Stacks are read first: each system call lets the other threads move on."""
-        cells, clock = self.cells, self.clock
-        stage = None if cells is None else _STAGES.get(cells[worker_status.PHASE])
-        task = 0 if cells is None else cells[worker_status.TASK]
+        status = self.status
+        clock = self.clock
+        stage = None if status is None else _STAGES.get(status[worker_status.PHASE])
+        task = 0 if status is None else status[worker_status.TASK]
         frames, boundary = stacks.below_loader(threads.get(clock.thread))
-        position = 0 if cells is None else cells[worker_status.POSITION]
-        is_loaders_own = on_other_threads = False
+        position = 0 if status is None else status[worker_status.POSITION]
+        is_loaders_own = False
+        on_other_threads = False
         if stage is None:
             if self.worker is not None or boundary is None:  # idle, or back in its loop
                 return []
             is_loaders_own = not any(frame.users for frame in frames)
             stage = "receive" if is_loaders_own or stacks.is_copying(boundary) else "loop"
         stage = "start" if self.starting else stage
-        sights = [_Sight(stage, position, frames, boundary)]
-        if lanes := [] if cells is None else worker_status.in_flight(cells):
-            sights, on_other_threads = self._lanes(threads, lanes, boundary), True
+        states = [_ThreadState(stage, position, frames, boundary)]
+        if in_flight := [] if status is None else worker_status.in_flight(status):
+            states = self._samples_in_flight(threads, in_flight, boundary)
+            on_other_threads = True
         elif stacks.waits_for_pool(frames) and not is_loaders_own:
             helpers = self._helpers(threads) or [[]]
-            sights = [_Sight(stage, position, frames + each, boundary) for each in helpers]
+            states = [_ThreadState(stage, position, frames + each, boundary) for each in helpers]
             on_other_threads = True
-        keys = [self._identify(task, sight, now) for sight in sights]
+        keys = [self._identify(task, state, now) for state in states]
         self._units = {name: self._units[name] for name, _ in keys}
         totals = clock.totals()
-        cpu, queued = totals[0] - self._counted[0], totals[1] - self._counted[1]
+        cpu = totals[0] - self._counted[0]
+        queued = totals[1] - self._counted[1]
         self._counted = totals
         if is_loaders_own:  # the rest of the loader's own time is its wait for workers
             seconds = min(seconds, cpu)
@@ -120,9 +129,10 @@ class Watch:
             on_other_threads or procfs.waits_for_thread(clock.native)
         ):
             # Many threads that mostly wait also queue side by side, which is no sign of computing.
-            most = 3 * process_cpu if lanes else seconds
-            cpu, queued = max(cpu, process_cpu), min(queued + self._helpers_queued(), most)
-        share = 1 / len(sights)
+            most = 3 * process_cpu if in_flight else seconds
+            cpu = max(cpu, process_cpu)
+            queued = min(queued + self._helpers_queued(), most)
+        share = 1 / len(states)
         return [
             Tick(
                 self.loader,
@@ -130,52 +140,52 @@ class Watch:
                 self.worker,
                 now,
                 seconds,
-                sight.true_stage,
+                state.true_stage,
                 self._units[name][0],
-                sight.position,
-                self._number_stack(sight.frames),
+                state.position,
+                self._number_stack(state.frames),
                 cpu * share,
                 queued * share,
                 share,
                 key,
             )
-            for sight, (name, key) in zip(sights, keys, strict=True)
+            for state, (name, key) in zip(states, keys, strict=True)
         ]
 
-    def _identify(self, task: int, sight: _Sight, now: float) -> tuple[Any, Any]:
-        name = id(self.cells), task, sight.stage, sight.position
+    def _identify(self, task: int, state: _ThreadState, now: float) -> tuple[Any, Any]:
+        name = id(self.status), task, state.stage, state.position
         _, since = self._units.setdefault(name, (next(_units), now))
-        if sight.stage != "sample" or now - since < _NAMED_AFTER:
+        if state.stage != "sample" or now - since < _NAMED_AFTER:
             return name, None
-        return name, stacks.plain(stacks.local_of_loader(sight.boundary, "key"))
+        return name, stacks.json_index(stacks.local_of_loader(state.boundary, "key"))
 
-    def _lanes(
-        self, threads: Frames, lanes: list[tuple[int, int]], fetching: FrameType | None
-    ) -> list[_Sight]:
-        runner = stacks.local_of_loader(fetching, "lanes")
-        sights = []
-        for position, thread in lanes[:_MOST_THREADS]:
-            awaiting = (
-                runner.suspended_frames(position) if isinstance(runner, AsyncExecutor) else []
-            )
+    def _samples_in_flight(
+        self, threads: Frames, in_flight: list[tuple[int, int]], fetching: FrameType | None
+    ) -> list[_ThreadState]:
+        states = []
+        for position, thread in in_flight[:_MAX_THREADS]:
+            awaiting = stacks.suspended_frames(fetching, position)
             if awaiting:
-                sights.append(
-                    _Sight("sample", position, stacks.of_suspended(awaiting), awaiting[0])
+                states.append(
+                    _ThreadState("sample", position, stacks.of_suspended(awaiting), awaiting[0])
                 )
             else:
-                sights.append(_Sight("sample", position, *stacks.below_loader(threads.get(thread))))
-        return sights
+                states.append(
+                    _ThreadState("sample", position, *stacks.below_loader(threads.get(thread)))
+                )
+        return states
 
     def _helpers(self, threads: Frames) -> list[list[Frame]]:
         """The threads of the dataset's own that its loading thread may be waiting for."""
         others = (top for thread, top in threads.items() if thread != self.clock.thread)
         found = (stacks.below_loader(top) for top in others)
         working = (frames for frames, ours in found if ours is None and stacks.is_at_work(frames))
-        return list(itertools.islice(working, _MOST_THREADS))
+        return list(itertools.islice(working, _MAX_THREADS))
 
     def _helpers_queued(self) -> float:
-        before, others = self._queues, {threading.get_native_id(), self.clock.native}
-        threads = sorted(set(procfs.own_threads()) - others)[-_MOST_THREADS:]
+        before = self._queues
+        others = {threading.get_native_id(), self.clock.native}
+        threads = sorted(set(procfs.own_threads()) - others)[-_MAX_THREADS:]
         self._queues = {thread: procfs.ThreadTimes(thread)()[1] for thread in threads}
         return sum(max(0.0, now - before.get(thread, now)) for thread, now in self._queues.items())
 
