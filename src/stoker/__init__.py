@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 # Names load on first use, so that the `stoker` command leaves importing torch to the script.
 _HOMES = {
+    "BucketSampler": "samplers.bucket",
     "DataLoader": "loader",
     "DistributedSampler": "samplers.distributed",
+    "MixtureSampler": "samplers.mixture",
     "PerWorker": "per_worker",
     "SharedList": "shared_list",
     "StokerWarning": "errors",
@@ -14,8 +16,10 @@ _HOMES = {
     "rng": "sample_rng",
 }
 __all__ = [
+    "BucketSampler",
     "DataLoader",
     "DistributedSampler",
+    "MixtureSampler",
     "PerWorker",
     "SharedList",
     "StokerWarning",
@@ -29,7 +33,9 @@ if TYPE_CHECKING:
     from stoker.loader import DataLoader
     from stoker.per_worker import PerWorker
     from stoker.sample_rng import rng
+    from stoker.samplers.bucket import BucketSampler
     from stoker.samplers.distributed import DistributedSampler
+    from stoker.samplers.mixture import MixtureSampler
     from stoker.shared_list import SharedList
 else:
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
+from stoker.samplers import ranks as job_ranks
 from stoker.samplers import resharding
 from stoker.samplers.resharding import Batching, RankShard, ShardPlan
 
@@ -17,15 +18,15 @@ from stoker.samplers.resharding import Batching, RankShard, ShardPlan
 LoaderBatching = tuple[int | None, bool]
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, but it is {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but it is {value!r}.")
     return operator.index(value)
 
 
-class RankSampler(Sampler[int]):
+class RankSampler(Sampler[Any]):
     """The base of stoker's samplers, whose order for any rank any process can compute.
 
     That lets a checkpoint be a few numbers, a `ShardPlan`, and the rest of an epoch be resharded.
@@ -57,13 +58,17 @@ class RankSampler(Sampler[int]):
     def _length(self, ranks: int, rank: int) -> int:
         raise NotImplementedError
 
-    def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[int]:
-        """One rank's indices from `start` on."""
+    def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[Any]:
+        """One rank's indices, or batches of them, from `start` on."""
         raise NotImplementedError
 
     def _shape(self) -> dict[str, int]:
         """What the order depends on, besides the arguments of `_order`."""
         raise NotImplementedError
+
+    def _all_indices(self) -> range | None:
+        """Every index that it can give, if they are a range."""
+        return range(self._shape()["records"])
 
     def _length_to_deal(self, ranks: int, rank: int) -> int:
         """Without the padding, where that is known."""
@@ -98,7 +103,7 @@ class RankSampler(Sampler[int]):
         self.seed = state["seed"]
         self._move_to(state["epoch"], state["position"])
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         # A generator, because loaders make iterators that they never start.
         self._move_to(*self._upcoming())
         self._begun = True
@@ -174,3 +179,55 @@ class RankSampler(Sampler[int]):
     def _batching(self, batching: LoaderBatching) -> Batching:
         batch_size, drop_last = batching
         return Batching(batch_size or 1, drop_last, self._evens_ranks)
+
+
+class LaunchedSampler(RankSampler):
+    """A `RankSampler` that, unless it is told, asks the job for its ranks each time it is used.
+
+    It may thus be built before torch.distributed is initialised.
+    """
+
+    def __init__(self, seed: int, num_replicas: int | None, rank: int | None) -> None:
+        self.seed = whole_number("seed", seed, -(2**63))
+        self.epoch = 0
+        self._ranks = (
+            None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
+        )
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
+        if num_replicas is not None and rank is not None:
+            self._check_rank()
+
+    @property
+    def num_replicas(self) -> int:
+        return job_ranks.current().total if self._ranks is None else self._ranks
+
+    @num_replicas.setter
+    def num_replicas(self, value: int) -> None:
+        self._ranks = value
+
+    @property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return self._rank
+        own, total = job_ranks.current()
+        if total == 1 < self.num_replicas:
+            raise ValueError("num_replicas needs a rank: torch.distributed is not initialised.")
+        return own if self.num_replicas > 1 else 0
+
+    @rank.setter
+    def rank(self, value: int) -> None:
+        self._rank = value
+
+    def __len__(self) -> int:
+        self._check_rank()
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_rank()
+        return super().__iter__()
+
+    def _check_rank(self) -> None:
+        if self.rank >= self.num_replicas:
+            raise ValueError(
+                f"Invalid rank {self.rank}: it must be below num_replicas, {self.num_replicas}."
+            )

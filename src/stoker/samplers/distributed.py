@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from stoker.samplers import ranks as job_ranks
-from stoker.samplers.base import RankSampler, whole_number
+from stoker.samplers.base import LaunchedSampler
 from stoker.samplers.permutation import Permutation
 
-_LONGEST_HELD = 1 << 22  # up to here the order is torch's own, which takes 8 bytes an index
+MAX_TORCH_ORDER = 1 << 22  # up to here the order is torch's own, which takes 8 bytes an index
 _CHUNK = 4096
 
 
-class DistributedSampler(RankSampler, torch.utils.data.DistributedSampler[int]):
-    """Gives each rank its share of the dataset. Each pass over it is the next epoch.
+class DistributedSampler(LaunchedSampler, torch.utils.data.DistributedSampler[int]):
+    """A sampler that gives each rank its shard of the dataset. Each pass is the next epoch.
 
     Args:
         num_replicas: The number of ranks. None: as torch.distributed or the launcher says when
@@ -45,36 +44,11 @@ class DistributedSampler(RankSampler, torch.utils.data.DistributedSampler[int]):
             raise TypeError(
                 f"DistributedSampler needs len(), which {type(dataset).__name__} lacks."
             )
-        self.dataset, self.shuffle, self.drop_last, self.exact = dataset, shuffle, drop_last, exact
-        self.seed = whole_number("seed", seed, -(2**63))
-        self.epoch = 0
-        self._ranks = (
-            None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
-        )
-        self._rank = None if rank is None else whole_number("rank", rank, 0)
-        if num_replicas is not None and rank is not None:
-            self._check_rank()
-
-    @property
-    def num_replicas(self) -> int:
-        return job_ranks.current().total if self._ranks is None else self._ranks
-
-    @num_replicas.setter
-    def num_replicas(self, value: int) -> None:
-        self._ranks = value
-
-    @property
-    def rank(self) -> int:
-        if self._rank is not None:
-            return self._rank
-        own, total = job_ranks.current()
-        if total == 1 < self.num_replicas:
-            raise ValueError("num_replicas needs a rank: torch.distributed is not initialised.")
-        return own if self.num_replicas > 1 else 0
-
-    @rank.setter
-    def rank(self, value: int) -> None:
-        self._rank = value
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.drop_last = drop_last
+        self.exact = exact
+        super().__init__(seed, num_replicas, rank)
 
     def __getattr__(self, name: str) -> int:
         """Not properties, as subclasses of torch's sampler assign these."""
@@ -83,20 +57,6 @@ class DistributedSampler(RankSampler, torch.utils.data.DistributedSampler[int]):
         if name == "total_size":
             return self._records if self.exact else self.num_samples * self.num_replicas
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __len__(self) -> int:
-        self._check_rank()
-        return super().__len__()
-
-    def __iter__(self) -> Iterator[int]:
-        self._check_rank()
-        return super().__iter__()
-
-    def _check_rank(self) -> None:
-        if self.rank >= self.num_replicas:
-            raise ValueError(
-                f"Invalid rank {self.rank}: it must be below num_replicas, {self.num_replicas}."
-            )
 
     @property
     def _records(self) -> int:
@@ -119,15 +79,17 @@ class DistributedSampler(RankSampler, torch.utils.data.DistributedSampler[int]):
         return {"records": self._records, **{name: bool(flag) for name, flag in flags.items()}}
 
     def _order(self, seed: int, epoch: int, ranks: int, rank: int, start: int) -> Iterator[int]:
-        records, stop, at = self._records, self._length(ranks, rank), self._shuffle(seed, epoch)
+        records = self._records
+        stop = self._length(ranks, rank)
+        at = self._shuffle(seed, epoch)
         for first in range(start, stop, _CHUNK):
-            places = np.arange(first, min(stop, first + _CHUNK), dtype=np.int64) * ranks + rank
-            yield from at(places % records).tolist()
+            positions = np.arange(first, min(stop, first + _CHUNK), dtype=np.int64) * ranks + rank
+            yield from at(positions % records).tolist()
 
     def _shuffle(self, seed: int, epoch: int) -> Callable[[Any], Any]:
         if not self.shuffle:
             return np.asarray
-        if self._records > _LONGEST_HELD:
+        if self._records > MAX_TORCH_ORDER:
             return Permutation(self._records, seed, epoch).at
         generator = torch.Generator().manual_seed(seed + epoch)
         return torch.randperm(self._records, generator=generator, device="cpu").numpy().take

@@ -9,6 +9,8 @@ import torch.distributed
 
 
 class Ranks(NamedTuple):
+    """A process's rank, and the number of ranks."""
+
     own: int
     total: int
 
