@@ -1,0 +1,135 @@
+"""The context that loading code runs in."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+import sys
+import threading
+from types import ModuleType
+
+from stoker.images.counts import ImageCounts, thread
+
+MIN_PILLOW = (10, 1)
+MIN_TORCHVISION = (0, 19)
+# Patching costs microseconds, which a loader of tiny batches and no images would notice. After
+# this many batches with no fast operation, only every RETRY_EVERY-th batch is patched.
+MAX_IDLE_BATCHES = 8
+RETRY_EVERY = 256
+
+_OFF = ("0", "false", "no", "off")
+
+
+def _is_imported(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+@functools.cache
+def _load_installer() -> ModuleType | str:
+    """The module that patches the libraries, or why it cannot be used."""
+    for name, oldest in (("PIL", MIN_PILLOW), ("torchvision", MIN_TORCHVISION)):
+        version = getattr(sys.modules.get(name), "__version__", None)
+        if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+            return f"{name} {version} is older than {oldest[0]}.{oldest[1]}"
+    try:
+        importlib.import_module("stoker.images._kernels")
+    except ImportError as error:
+        return (
+            f"stoker's C extension is missing ({error}). Reinstall stoker where GCC or Clang and "
+            "Python's headers are present"
+        )
+    return importlib.import_module("stoker.images.installer")
+
+
+def _is_switched_off() -> bool:
+    return os.environ.get("STOKER_FAST_IMAGES", "").strip().lower() in _OFF
+
+
+def preload() -> None:
+    """Imports what the fast path needs, so that forked workers do not each have to."""
+    if _is_imported("PIL.Image") and not _is_switched_off():
+        _load_installer()
+
+
+class _Entries(threading.local):
+    """For each `with` that this thread is inside: what it patched with, and the counts before."""
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[ModuleType, ImageCounts | None] | None] = []
+
+
+class FastImages:
+    """Inside `with`, this thread's calls to Pillow and torchvision take the fast path.
+
+    It can be entered again, and by several threads. Other threads see no change.
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        self._enabled = enabled and not _is_switched_off()
+        self._counts = ImageCounts()
+        self._entries = _Entries()
+        self._installer: ModuleType | None = None
+        self._idle_batches = 0
+        self._off_reason: str | None = None
+        self._reported_reason: str | None = None
+        if not self._enabled:
+            self._off_reason = "STOKER_FAST_IMAGES=0" if enabled else "fast_images=False"
+
+    def __enter__(self) -> None:
+        entry = None
+        is_idle = self._idle_batches > MAX_IDLE_BATCHES and self._idle_batches % RETRY_EVERY
+        if self._enabled and not is_idle and (installer := self._acquire()) is not None:
+            entry = installer, thread.counts
+            thread.counts = self._counts
+        self._entries.stack.append(entry)
+
+    def __exit__(self, *error: object) -> None:
+        entry = self._entries.stack.pop()
+        if entry is not None:
+            installer, thread.counts = entry
+            installer.release()
+
+    def _acquire(self) -> ModuleType | None:
+        if not _is_imported("PIL.Image"):
+            return None
+        installer = _load_installer()
+        if isinstance(installer, str):
+            self._off_reason = installer
+            return None
+        self._installer = installer
+        self._off_reason = installer.acquire()
+        return installer if self._off_reason is None else None
+
+    def take(self) -> ImageCounts | None:
+        """What happened since the last call, or None if nothing did. Called after each batch."""
+        counts = self._counts
+        self._idle_batches = 0 if counts.fast else self._idle_batches + 1
+        failure = None if self._installer is None else self._installer.failure()
+        reason = failure or self._off_reason
+        if not counts.fast and not counts.slow_lines and reason == self._reported_reason:
+            return None
+        taken = ImageCounts(counts.fast, counts.slow_lines, reason)
+        if failure is not None and failure != self._reported_reason:
+            taken.mismatch = _describe(failure)
+        self._reported_reason = reason
+        # In place, since other threads may be inside.
+        counts.fast -= taken.fast
+        counts.slow_lines = type(taken.slow_lines)()
+        return taken
+
+
+def _describe(failure: str) -> str:
+    versions = " and ".join(
+        f"{label} {module.__version__}"
+        for name, label in (("PIL", "Pillow"), ("torchvision", "torchvision"))
+        if (module := sys.modules.get(name)) is not None
+    )
+    doubt = " Images loaded before this one may differ too." if "spot check" in failure else ""
+    return (
+        f"stoker's image kernels do not match {versions} here: {failure}. This process now leaves "
+        f"all images to those libraries, which is slower.{doubt} Pass fast_images=False to do so "
+        "from the start, and please report these versions."
+    )

@@ -1,0 +1,297 @@
+"""The fast versions of torchvision's conversions to a tensor, and of Normalize.
+
+A conversion, and the scaling and normalization after it, map each byte of a channel to one float.
+That map is not rewritten here. The library's own transforms are run on an image of all 256 bytes,
+and their result is the table, and shows the type and strides to give.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.modules import module as torch_modules
+from torch.overrides import has_torch_function_unary
+
+from stoker.images import _kernels, checks, recipes
+from stoker.images.deferred import is_usual, recipe_for
+from stoker.images.patches import UNCOUNTED, Declined, Patch, count_fast
+
+MAX_TABLES = 64
+_RAMP_SIZE = 256, 5
+
+Transform = Callable[[Any], Any]
+# Reads what a transform's result depends on. None: this one cannot go into a table.
+Parameters = Callable[[Any], Any]
+
+_converters: set[type] = set()
+_pointwise: dict[type, Parameters] = {}
+_image_types: set[type] = {torch.Tensor}
+_wraps_results: Callable[[], bool] = bool
+
+
+def _memory(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.nbytes
+
+
+def _is_eager() -> bool:
+    """Whether nothing records or redirects torch's operations, which the kernels would escape."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+class Table(NamedTuple):
+    """What some transforms make of an image."""
+
+    values: torch.Tensor | None  # 256 for each channel. None: the bytes themselves
+    kind: type[torch.Tensor]
+    interleaved: bool
+
+    def apply(self, pixels: recipes.Pixels) -> torch.Tensor:
+        height, width = pixels.shape
+        channels = 1 if pixels.itemsize == 1 else 3
+        out = torch.empty_strided(
+            (channels, height, width),
+            _strides(channels, height, width, self.interleaved),
+            dtype=torch.uint8 if self.values is None else torch.float32,
+        )
+        if self.values is None:
+            _kernels.drop_padding(pixels, _memory(out))
+        else:
+            _kernels.look_up(pixels, _memory(self.values), _memory(out), self.interleaved)
+        return out if self.kind is torch.Tensor else torch.Tensor._make_subclass(self.kind, out)
+
+
+def _strides(channels: int, height: int, width: int, interleaved: bool) -> tuple[int, int, int]:
+    return (1, width * channels, channels) if interleaved else (height * width, width, 1)
+
+
+_tables: dict[tuple[Any, ...], Table | None] = {}
+
+
+def _run(transforms: Sequence[Transform], value: Any) -> Any:
+    for transform in transforms:
+        value = transform(value)
+    return value
+
+
+def _make_table(transforms: Sequence[Transform], mode: str) -> Table | None:
+    width, height = _RAMP_SIZE
+    ramp = Image.frombytes("L", _RAMP_SIZE, bytes(range(width)) * height)
+    with checks.counting_in(None):
+        try:
+            result = _run(transforms, ramp.convert(mode))
+        except (TypeError, ValueError, RuntimeError):
+            return None  # the library raises it again, on the user's image
+        plain = result.as_subclass(torch.Tensor)
+        channels = len(mode)
+        interleaved = plain.stride() == _strides(channels, height, width, True)
+        planar = plain.stride() == _strides(channels, height, width, False)
+        if plain.shape != (channels, height, width) or not (interleaved or planar):
+            return None
+        if plain.dtype == torch.float32:
+            table = Table(plain[:, 0].contiguous(), type(result), interleaved)
+        elif plain.dtype == torch.uint8 and interleaved:
+            table = Table(None, type(result), interleaved)
+        else:
+            return None
+        # The self-test, on other bytes and another shape.
+        noise = np.random.RandomState(0).bytes(37 * 21 * channels)
+        image = Image.frombytes(mode, (37, 21), noise)
+        if not checks.same(table.apply(recipes.pixels_of(image)), _run(transforms, image)):
+            checks.fail("the self-test of the conversion to a tensor gave another result")
+            return None
+    return table
+
+
+def _to_tensor(image: Any, transforms: Sequence[Transform], parameters: Any) -> Any:
+    """The transforms' result by a table, which `parameters` identify."""
+    # A side of 1 leaves the strides ambiguous.
+    if not (is_usual(image) and image.mode != "HSV" and min(image.size) > 1 and _is_eager()):
+        if not isinstance(image, Image.Image):
+            return UNCOUNTED
+        return Declined(f"a tensor from mode {image.mode}", image.width * image.height)
+    key = parameters, image.mode, torch.get_default_dtype(), _wraps_results()
+    try:
+        table = _tables[key]
+    except KeyError:
+        if len(_tables) >= MAX_TABLES:
+            _tables.clear()
+        table = _tables[key] = _make_table(transforms, image.mode)
+    if table is None or not checks.ready("crop") or (recipe := recipe_for(image)) is None:
+        return Declined("a tensor that is not float32 or uint8", image.width * image.height)
+    result = table.apply(recipe.evaluate())
+    count_fast(recipe.size[0] * recipe.size[1] * len(transforms))
+    if checks.is_due("the conversion to a tensor"):
+        duplicate = image._new(recipe)
+        return checks.compare(
+            "the conversion to a tensor", result, lambda: _run(transforms, duplicate)
+        )
+    return result
+
+
+def _conversion(function: Transform) -> Callable[[Any], Any]:
+    return lambda pic: _to_tensor(pic, (function,), function)
+
+
+def _floats(values: Any) -> tuple[float, ...] | None:
+    """Normalize's mean or std, if it is one plain number for each channel."""
+    if type(values) is torch.Tensor:
+        is_plain = values.dtype == torch.float32 and values.is_cpu and not values.requires_grad
+        return tuple(values.tolist()) if is_plain and values.ndim == 1 else None
+    is_sequence = type(values) is list or type(values) is tuple
+    if is_sequence and all(type(value) is float or value in (0, 1, 255) for value in values):
+        return tuple(values)
+    return None
+
+
+def _normalize_parameters(transform: Any) -> Any:
+    mean, std = _floats(transform.mean), _floats(transform.std)
+    return mean and std and (mean, std, bool(transform.inplace))
+
+
+def _dtype_parameters(transform: Any) -> Any:
+    dtype = transform.dtype
+    return (dtype, bool(getattr(transform, "scale", True))) if dtype is torch.float32 else None
+
+
+def _is_unobserved(transform: Any) -> bool:
+    """Whether calling it does nothing but run its class's code."""
+    fields = vars(transform)
+    return not (
+        fields.get("_forward_hooks")
+        or fields.get("_forward_pre_hooks")
+        or "forward" in fields
+        or "_compiled_call_impl" in fields
+        or torch_modules._global_forward_hooks
+        or torch_modules._global_forward_pre_hooks
+    )
+
+
+def _fusable(transforms: Sequence[Any], start: int) -> list[Any]:
+    """The parameters of the conversion at `start`, and of the steps after it that fit its table."""
+    found: list[Any] = [type(transforms[start])]
+    for transform in transforms[start + 1 :]:
+        read = _pointwise.get(type(transform))
+        if read is None or not _is_unobserved(transform) or not (parameters := read(transform)):
+            break
+        found.append((type(transform), parameters))
+    return found
+
+
+def _compose(transforms: Any, value: Any) -> Any:
+    done = 0
+    for position, transform in enumerate(transforms):
+        if position < done:
+            continue
+        if type(transform) in _converters and _is_unobserved(transform):
+            parameters = tuple(_fusable(transforms, position))
+            stop = position + len(parameters)
+            tensor = _to_tensor(value, transforms[position:stop], parameters)
+            if type(tensor) is not Declined:
+                value = tensor
+                done = stop
+                continue
+        value = transform(value)
+    return value
+
+
+def compose(self: Any, img: Any) -> Any:
+    transforms = self.transforms
+    if type(transforms) not in (list, tuple) or not transforms or torch.compiler.is_compiling():
+        return UNCOUNTED
+    return _compose(transforms, img)
+
+
+def normalize(tensor: Any, mean: Any, std: Any, inplace: Any = False) -> Any:
+    if type(tensor) is not torch.Tensor or inplace is not False or not _is_eager():
+        return UNCOUNTED
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    if not is_plain or tensor.dtype != torch.float32 or tensor.ndim != 3 or tensor.requires_grad:
+        return UNCOUNTED
+    if has_torch_function_unary(tensor) or tensor.is_neg() or not _is_ordinary(tensor):
+        return UNCOUNTED
+    channels, height, width = tensor.shape
+    strides = tensor.stride()
+    interleaved = strides == _strides(3, height, width, True)
+    planar = strides == _strides(3, height, width, False)
+    if channels != 3 or min(height, width) < 2 or not (interleaved or planar):
+        return UNCOUNTED
+    mean, std = _floats(mean), _floats(std)
+    if not (
+        mean and std and len(mean) == len(std) == 3 and all(1e-30 < abs(s) < 1e30 for s in std)
+    ):
+        return UNCOUNTED
+    if not all(abs(m) < 1e30 for m in mean) or not checks.ready("normalize"):
+        return UNCOUNTED
+    out = torch.empty_like(tensor)
+    _kernels.normalize(_memory(tensor), _memory(out), mean, std, interleaved)
+    count_fast(height * width)
+    return out
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether neither vmap nor forward-mode differentiation has wrapped the tensor."""
+    return (
+        torch.autograd.forward_ad._current_level < 0
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def normalize_v2(self: Any, inpt: Any, params: Any) -> Any:
+    kind = type(inpt)
+    if kind not in _image_types or _wraps_results():
+        return UNCOUNTED
+    out = normalize(inpt.as_subclass(torch.Tensor), self.mean, self.std, self.inplace)
+    if kind is torch.Tensor or type(out) is Declined:
+        return out
+    return torch.Tensor._make_subclass(kind, out)
+
+
+def _require_unchanged(classes: Sequence[type]) -> list[Patch]:
+    methods = ("__call__", "forward", "transform", "_transform")
+    return [Patch(kind, name, None) for kind in classes for name in methods if name in vars(kind)]
+
+
+def make_v1_patches() -> list[Patch]:
+    v1 = sys.modules["torchvision.transforms"]
+    functional = v1.functional
+    _converters.update((v1.ToTensor, v1.PILToTensor))
+    _pointwise[v1.Normalize] = _normalize_parameters
+    _pointwise[v1.ConvertImageDtype] = _dtype_parameters
+    return [
+        Patch(v1.Compose, "__call__", compose),
+        Patch(functional, "to_tensor", _conversion(functional.to_tensor)),
+        Patch(functional, "pil_to_tensor", _conversion(functional.pil_to_tensor)),
+        Patch(v1._functional_tensor, "normalize", normalize, checked=True),
+        Patch(functional, "normalize", None),
+        *_require_unchanged((v1.ToTensor, v1.PILToTensor, v1.Normalize, v1.ConvertImageDtype)),
+    ]
+
+
+def make_v2_patches() -> list[Patch]:
+    global _wraps_results
+    v2 = sys.modules["torchvision.transforms.v2"]
+    tv_tensors = sys.modules["torchvision.tv_tensors"]
+    _wraps_results = tv_tensors._torch_function_helpers._must_return_subclass
+    _image_types.add(tv_tensors.Image)
+    _converters.update((v2.ToImage, v2.ToTensor, v2.PILToTensor))
+    _pointwise[v2.Normalize] = _normalize_parameters
+    _pointwise[v2.ToDtype] = _pointwise[v2.ConvertImageDtype] = _dtype_parameters
+    _pointwise[v2.ToPureTensor] = lambda transform: True
+    # The method became public in torchvision 0.21.
+    method = "transform" if "transform" in vars(v2.Normalize) else "_transform"
+    fused = v2.ToImage, v2.ToTensor, v2.PILToTensor, v2.ToDtype, v2.ConvertImageDtype
+    return [
+        Patch(v2.Compose, "forward", compose),
+        Patch(v2.Normalize, method, normalize_v2, checked=True),
+        *_require_unchanged((*fused, v2.ToPureTensor, v2.Transform)),
+    ]
