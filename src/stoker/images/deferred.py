@@ -7,6 +7,7 @@ and at any time, has them computed first, and from then on it is an ordinary ima
 from __future__ import annotations
 
 import io
+import re
 import sys
 import threading
 from typing import Any
@@ -20,13 +21,26 @@ from stoker.images.recipes import Decode, Recipe
 
 MAX_PIXELS = 64 << 20
 MAX_FILE_BYTES = 32 << 20
+# Older versions of libjpeg-turbo skip rows wrongly. Newer ones keep their own entropy decoder,
+# since standing in for it relies on an internal structure.
+MIN_LIBJPEG = (2, 1)
+MAX_KNOWN_LIBJPEG = (3, 2)
 
 # The attribute with the pixels. Pillow 11 made `im` a property over `_im`.
 CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 # Formats whose size and mode are final before they are loaded, and which override no operation.
 _FORMATS = {"JpegImageFile", "MpoImageFile", "PngImageFile", "WebPImageFile", "BmpImageFile"}
 _BLANK = Image.Image()
-_has_libjpeg = _kernels.bind_libjpeg(recipes.core_module.__file__)
+
+
+def bind_libjpeg() -> bool:
+    version = getattr(recipes.core_module, "libjpeg_turbo_version", None) or "0.0"
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    library = getattr(recipes.core_module, "__file__", "")
+    return release >= MIN_LIBJPEG and _kernels.bind_libjpeg(library, release <= MAX_KNOWN_LIBJPEG)
+
+
+_has_libjpeg = bind_libjpeg()
 
 
 def _materialize(image: Image.Image) -> Any:

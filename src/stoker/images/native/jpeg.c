@@ -5,15 +5,28 @@
  */
 #include <dlfcn.h>
 #include <setjmp.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "huffman.h"
 
 enum { GRAYSCALE = 1, RGBX = 7, HEADER_OK = 1 };
 enum { SOF0 = 0xC0, SOF1, SOF2, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS, DQT, DRI = 0xDD };
 enum { APP0 = 0xE0, APP15 = 0xEF, COM = 0xFE };
 
 typedef struct Decoder Decoder;
+
+typedef struct {
+    jmp_buf escape;
+    Scan *scan;
+    int column, columns, first_column, last_column; /* of MCUs */
+} Context;
+
+/* libjpeg's entropy decoder. Its pointer is the fifth from the end of a Decoder. */
+typedef struct {
+    void *start_pass;
+    int (*read_mcu)(Decoder *, int16_t **blocks);
+} Entropy;
 
 typedef struct {
     void (*on_error)(Decoder *);
@@ -26,7 +39,7 @@ typedef struct {
 struct Decoder {
     Errors *errors;
     void *memory, *progress;
-    jmp_buf *escape; /* the field that libjpeg leaves to its caller */
+    Context *context; /* the field that libjpeg leaves to its caller */
     int is_decoder, state;
     void *source;
     unsigned width, height;
@@ -47,10 +60,10 @@ static struct {
     void (*destroy_decompress)(Decoder *);
     int version;
     size_t size;
-    bool bound;
+    bool bound, replaces_entropy;
 } libjpeg;
 
-static void on_error(Decoder *decoder) { longjmp(*decoder->escape, 1); }
+static void on_error(Decoder *decoder) { longjmp(decoder->context->escape, 1); }
 
 /* A negative level is a warning of damage. What Pillow makes of such a file is left to Pillow. */
 static void on_message(Decoder *decoder, int level) {
@@ -61,21 +74,23 @@ static void on_message(Decoder *decoder, int level) {
 static bool with_decoder(bool (*task)(Decoder *, const void *), const void *argument,
                          Errors *errors) {
     Decoder decoder = {0};
-    jmp_buf escape;
+    Context context = {0};
     volatile bool done = false;
     decoder.errors = libjpeg.std_error(errors);
     errors->on_error = on_error;
     errors->on_message = on_message;
-    decoder.escape = &escape;
-    if (!setjmp(escape)) {
+    decoder.context = &context;
+    if (!setjmp(context.escape)) {
         libjpeg.CreateDecompress(&decoder, libjpeg.version, libjpeg.size);
         done = !task || task(&decoder, argument);
     }
     libjpeg.destroy_decompress(&decoder);
+    free(context.scan);
     return done;
 }
 
-bool jpeg_bind(const char *library) {
+bool jpeg_bind(const char *library, bool replaces_entropy) {
+    libjpeg.replaces_entropy = replaces_entropy;
     if (libjpeg.bound) return true;
     void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
 #define FIND(name) (*(void **)&libjpeg.name = dlsym(handle, "jpeg_" #name))
@@ -95,30 +110,141 @@ bool jpeg_bind(const char *library) {
                            libjpeg.size <= sizeof(Decoder) && with_decoder(NULL, NULL, &errors);
 }
 
+static const char UNUSUAL[] = "a damaged or unusual JPEG";
+
+typedef struct {
+    JpegInfo info;
+    ScanHeader scan;
+    int mcu_width;
+    bool has_tables; /* Motion JPEG frames leave theirs out, and libjpeg supplies them */
+} Header;
+
+INLINE int big_endian(const uint8_t *bytes) { return bytes[0] << 8 | bytes[1]; }
+
+/* Gray, 4:4:4, 4:2:2, 4:4:0 and 4:2:0: those whose regions the tests compare with whole decodes. */
+static bool read_frame(const uint8_t *frame, size_t length, Header *header) {
+    if (length < 9 || frame[0] != 8 || length != 6 + 3u * frame[5]) return false;
+    const int channels = frame[5], luma = frame[7];
+    if (luma != 0x11 && luma != 0x21 && luma != 0x12 && luma != 0x22) return false;
+    header->info = (JpegInfo){big_endian(frame + 3), big_endian(frame + 1), channels, 0};
+    header->scan.channels = channels;
+    header->scan.luma_blocks = channels == 1 ? 1 : (luma >> 4) * (luma & 15);
+    header->mcu_width = channels == 1 ? 8 : 8 * (luma >> 4);
+    return channels == 1 || (channels == 3 && frame[10] == 0x11 && frame[13] == 0x11);
+}
+
+static bool read_tables(const uint8_t *at, size_t length, const uint8_t *tables[2][4]) {
+    while (length > 0) {
+        if (length < 17 || (at[0] & ~0x13)) return false;
+        size_t size = 17;
+        for (int i = 1; i <= 16; i++) size += at[i];
+        if (size > length) return false;
+        tables[at[0] >> 4][at[0] & 3] = at + 1;
+        at += size;
+        length -= size;
+    }
+    return true;
+}
+
+/* One scan must hold all of the frame's channels, in the frame's order. */
+static bool read_scan(const uint8_t *at, size_t length, const uint8_t *frame,
+                      const uint8_t *tables[2][4], Header *header) {
+    const int channels = header->info.channels;
+    if (!frame || length != 4 + 2u * channels || at[0] != channels) return false;
+    if (channels == 3 && (at[1] == at[3] || at[1] == at[5] || at[3] == at[5])) return false;
+    header->has_tables = true;
+    for (int c = 0; c < channels; c++) {
+        const int choice = at[2 + 2 * c];
+        if (at[1 + 2 * c] != frame[6 + 3 * c] || (choice & ~0x33)) return false;
+        header->has_tables &= (header->scan.dc_tables[c] = tables[0][choice >> 4]) != NULL;
+        header->has_tables &= (header->scan.ac_tables[c] = tables[1][choice & 3]) != NULL;
+    }
+    return true;
+}
+
+/* NULL, or what kind of file this is. */
+static const char *read_header(const uint8_t *data, size_t size, Header *header) {
+    const uint8_t *frame = NULL, *tables[2][4] = {{0}};
+    *header = (Header){0};
+    for (size_t at = 2; at + 4 <= size && data[at] == 0xFF;) {
+        const int marker = data[at + 1], declared = big_endian(data + at + 2);
+        if (declared < 2 || at + 2 + declared > size) break;
+        const uint8_t *body = data + at + 4;
+        const size_t length = declared - 2;
+        at += 2 + declared;
+        if (marker == SOF2) return "a progressive JPEG";
+        if (marker == SOF0 || marker == SOF1) {
+            if (frame) break;
+            if (!read_frame(frame = body, length, header)) return "a JPEG with unusual channels";
+        } else if (marker == DHT) {
+            if (!read_tables(body, length, tables)) break;
+        } else if (marker == DRI && length == 2) {
+            header->scan.restart_interval = big_endian(body);
+        } else if (marker == SOS) {
+            header->scan.data = data + at;
+            header->scan.end = data + size;
+            return read_scan(body, length, frame, tables, header) ? NULL : UNUSUAL;
+        } else if (marker != DQT && marker != COM && (marker < APP0 || marker > APP15)) {
+            break;
+        }
+    }
+    return UNUSUAL;
+}
+
 typedef struct {
     const uint8_t *data;
     size_t size;
-    int channels;
+    Header header;
     const Plane *out; /* NULL: only set the decode up, which checks the file's tables */
     unsigned left, top;
 } Request;
 
+/* libjpeg asks for every MCU of a row, though it uses only those of the region. */
+static int supply_mcu(Decoder *decoder, int16_t **blocks) {
+    Context *context = decoder->context;
+    const bool is_used = context->column >= context->first_column &&
+                         context->column <= context->last_column;
+    if (!read_mcu(context->scan, is_used ? blocks : NULL)) on_error(decoder);
+    if (++context->column == context->columns) context->column = 0;
+    return true;
+}
+
+static bool replace_entropy_decoder(Decoder *decoder, const Request *request) {
+    Context *context = decoder->context;
+    const int mcu_width = request->header.mcu_width;
+    context->columns = (decoder->width + mcu_width - 1) / mcu_width;
+    context->first_column = request->left / mcu_width;
+    context->last_column = (request->left + request->out->width - 1) / mcu_width;
+    if (!(context->scan = open_scan(&request->header.scan))) return false;
+    Entropy *entropy;
+    memcpy(&entropy, (char *)decoder + libjpeg.size - 5 * sizeof(void *), sizeof entropy);
+    entropy->read_mcu = supply_mcu;
+    return true;
+}
+
 static bool decode(Decoder *decoder, const void *argument) {
     const Request *request = argument;
+    const JpegInfo info = request->header.info;
     const Plane *out = request->out;
     libjpeg.mem_src(decoder, request->data, request->size);
     if (libjpeg.read_header(decoder, true) != HEADER_OK || libjpeg.has_multiple_scans(decoder) ||
-        decoder->channels != request->channels)
+        decoder->channels != info.channels || (int)decoder->width != info.width ||
+        (int)decoder->height != info.height)
         return false;
-    decoder->output_colors = request->channels == 1 ? GRAYSCALE : RGBX;
+    decoder->output_colors = info.channels == 1 ? GRAYSCALE : RGBX;
     if (!libjpeg.start_decompress(decoder)) return false;
     if (!out) return true;
 
     unsigned left = request->left, width = out->width;
     const unsigned height = out->height, top = request->top;
-    if (left + width > decoder->width || top + height > decoder->height) return false;
+    if (left + width > decoder->width || top + height > decoder->height ||
+        out->depth != (info.channels == 1 ? 1 : 4))
+        return false;
     libjpeg.crop_scanline(decoder, &left, &width);
     if (left != request->left || width != (unsigned)out->width) return false;
+    if (libjpeg.replaces_entropy && request->header.has_tables &&
+        !replace_entropy_decoder(decoder, request))
+        return false;
     /* Only one skip, and from the first row: skips from inside a row group have had bugs. */
     if (top && libjpeg.skip_scanlines(decoder, top) != top) return false;
     for (unsigned y = 0, count; y < height; y += count) {
@@ -131,58 +257,30 @@ static bool decode(Decoder *decoder, const void *argument) {
 }
 
 bool jpeg_decode(const uint8_t *data, size_t size, const Plane *out, int left, int top) {
-    const Request request = {data, size, out->depth == 1 ? 1 : 3, out, left, top};
+    Request request = {.data = data, .size = size, .out = out, .left = left, .top = top};
     Errors errors;
-    return libjpeg.bound && with_decoder(decode, &request, &errors);
-}
-
-INLINE int big_endian(const uint8_t *bytes) { return bytes[0] << 8 | bytes[1]; }
-
-/* Gray, 4:4:4, 4:2:2, 4:4:0 and 4:2:0: those whose regions the tests compare with whole decodes. */
-static bool read_frame(const uint8_t *frame, size_t length, JpegInfo *info) {
-    if (length < 9 || frame[0] != 8 || length != 6 + 3u * frame[5]) return false;
-    info->height = big_endian(frame + 1);
-    info->width = big_endian(frame + 3);
-    info->channels = frame[5];
-    const int luma = frame[7];
-    if (luma != 0x11 && luma != 0x21 && luma != 0x12 && luma != 0x22) return false;
-    return info->channels == 1 || (info->channels == 3 && frame[10] == 0x11 && frame[13] == 0x11);
+    return libjpeg.bound && !read_header(data, size, &request.header) &&
+           with_decoder(decode, &request, &errors);
 }
 
 /* Once its tables are accepted, a sequential Huffman scan can only fail at a marker or at the end
  * of the file. So a scan with nothing but stuffed bytes and restarts before its end is safe. */
-static bool find_end(const uint8_t *data, size_t size, size_t at, JpegInfo *info) {
-    for (int restarts = 0; at + 1 < size; at += 2) {
-        const uint8_t *marker = memchr(data + at, 0xFF, size - at - 1);
-        if (!marker) break;
-        at = marker - data;
-        info->length = at + 2;
-        if (marker[1] == EOI) return true;
-        if (marker[1] != 0 && marker[1] != RST0 + restarts++ % 8) break;
+static const uint8_t *find_end(const uint8_t *at, const uint8_t *end) {
+    for (unsigned restarts = 0; end - at >= 2 && (at = memchr(at, 0xFF, end - at - 1)); at += 2) {
+        if (at[1] == EOI) return at + 2;
+        if (at[1] != 0 && at[1] != RST0 + restarts++ % 8) break;
     }
-    return false;
+    return NULL;
 }
 
 const char *jpeg_inspect(const uint8_t *data, size_t size, JpegInfo *info) {
-    const char *const unusual = "a damaged or unusual JPEG";
-    size_t at = 2;
-    info->channels = 0;
-    for (int marker = 0; marker != SOS;) {
-        if (at + 4 > size || data[at] != 0xFF) return unusual;
-        marker = data[at + 1];
-        const size_t length = big_endian(data + at + 2);
-        if (length < 2 || at + 2 + length > size) return unusual;
-        if (marker == SOF2) return "a progressive JPEG";
-        if (marker == SOF0 || marker == SOF1) {
-            if (!read_frame(data + at + 4, length - 2, info)) return "a JPEG with unusual channels";
-        } else if (marker != DHT && marker != DQT && marker != DRI && marker != SOS &&
-                   marker != COM && (marker < APP0 || marker > APP15)) {
-            return unusual;
-        }
-        at += 2 + length;
-    }
-    if (!libjpeg.bound || !info->channels || !find_end(data, size, at, info)) return unusual;
-    const Request request = {data, info->length, info->channels, NULL, 0, 0};
+    Request request = {.data = data, .size = size};
+    const char *refusal = read_header(data, size, &request.header);
+    if (refusal) return refusal;
+    const uint8_t *end = find_end(request.header.scan.data, data + size);
     Errors errors;
-    return with_decoder(decode, &request, &errors) ? NULL : unusual;
+    if (!libjpeg.bound || !end || !with_decoder(decode, &request, &errors)) return UNUSUAL;
+    *info = request.header.info;
+    info->length = end - data;
+    return NULL;
 }

@@ -34,7 +34,7 @@ extern bool use_avx2;
 
 /* DISPATCH defines `name` as `name_body`, compiled for the baseline processor and for AVX2. */
 #ifdef __x86_64__
-#define AVX2 __attribute__((target("avx2")))
+#define AVX2 __attribute__((target("avx2,bmi2")))
 #define DISPATCH(name, parameters, arguments)                        \
     AVX2 static void name##_avx2 parameters { name##_body arguments; } \
     void name parameters {                                           \
@@ -82,8 +82,9 @@ typedef struct {
     int width, height, channels;
     size_t length; /* up to and including the end marker */
 } JpegInfo;
-/* Finds libjpeg-turbo among the dependencies of a library that is already loaded. */
-bool jpeg_bind(const char *library);
+/* Finds libjpeg-turbo among the dependencies of a library that is already loaded.
+ * `replaces_entropy`: its version is one whose entropy decoder huffman.c can stand in for. */
+bool jpeg_bind(const char *library, bool replaces_entropy);
 /* NULL if a decode of this file cannot fail, and otherwise what kind of file it is. */
 const char *jpeg_inspect(const uint8_t *data, size_t size, JpegInfo *info);
 /* Decodes the region at (left, top), where `left` is a multiple of 16. False: libjpeg objected. */

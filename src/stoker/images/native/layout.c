@@ -37,9 +37,9 @@ DISPATCH(gather, (const uint8_t *in, ptrdiff_t row_step, ptrdiff_t pixel_step, c
 INLINE void add_padding_body(const uint8_t *in, const Plane *out) {
     const ptrdiff_t width = out->width;
     for (int y = 0; y < out->height; y++, in += 3 * width) {
-        uint8_t *restrict target = row_of(out, y);
+        uint32_t *restrict target = (uint32_t *)row_of(out, y);
         for (ptrdiff_t x = 0; x < width; x++)
-            for (int c = 0; c < 4; c++) target[4 * x + c] = c == 3 ? 255 : in[3 * x + c];
+            target[x] = in[3 * x] | in[3 * x + 1] << 8 | in[3 * x + 2] << 16 | 0xFF000000u;
     }
 }
 DISPATCH(add_padding, (const uint8_t *in, const Plane *out), (in, out))
@@ -67,8 +67,8 @@ void look_up(const Plane *in, const float *restrict table, float *restrict out, 
                 for (int c = 0; c < 3; c++)
                     out[3 * (y * width + x) + c] = table[256 * c + source[4 * x + c]];
         else
-            for (int c = 0; c < 3; c++)
-                for (size_t x = 0; x < width; x++)
+            for (size_t x = 0; x < width; x++)
+                for (int c = 0; c < 3; c++)
                     out[c * pixels + y * width + x] = table[256 * c + source[4 * x + c]];
     }
 }

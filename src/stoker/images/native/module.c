@@ -307,8 +307,9 @@ FUNCTION(deinterleave) {
 
 FUNCTION(bind_libjpeg) {
     PyObject *path;
-    if (!PyArg_ParseTuple(args, "O&", PyUnicode_FSConverter, &path)) return NULL;
-    const bool bound = jpeg_bind(PyBytes_AS_STRING(path));
+    int replaces_entropy;
+    if (!PyArg_ParseTuple(args, "O&p", PyUnicode_FSConverter, &path, &replaces_entropy)) return NULL;
+    const bool bound = jpeg_bind(PyBytes_AS_STRING(path), replaces_entropy);
     Py_DECREF(path);
     return PyBool_FromLong(bound);
 }
@@ -341,7 +342,7 @@ FUNCTION(decode_jpeg) {
 
 static bool has_avx2(void) {
 #ifdef __x86_64__
-    return __builtin_cpu_supports("avx2");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
 #else
     return false;
 #endif
