@@ -61,6 +61,9 @@ def _map_fields(value: Any, change: Callable[[Any, Path], Any], path: Path = ())
     kind = type(value)
     if kind is torch.Tensor or kind is np.ndarray:
         return change(value, path)
+    if issubclass(kind, torch.Tensor):
+        alias = rows.image_as_plain(value)
+        return value if rows.row_type(alias) is None else change(alias, path)
     if not rows.is_record(kind) or len(path) == rows.MAX_DEPTH or len(value) > rows.WIDEST:
         return value
     if kind in (dict, OrderedDict):

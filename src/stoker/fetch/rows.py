@@ -6,11 +6,15 @@ those rows are already stacked.
 
 A field moves early only if nothing else can reach it. A dataset that returns the same buffer
 each time therefore gives torch's result, and one that returns views of its data is copied once.
+
+An image needs no copy at all. Once a sample's image tensor has moved, the next one is made in its
+row. If anything but the sample keeps that tensor, the batch gives up the column to it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
 import sys
@@ -18,13 +22,14 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from stoker.compat import torch_private
 from stoker.compat.plain_tensors import is_plain
+from stoker.images import outputs
 from stoker.transport import packing
 from stoker.transport.slab import LEND_FROM
 
@@ -84,10 +89,24 @@ def fits(value: Any, column: torch.Tensor) -> bool:
 def copy_row(target: torch.Tensor, value: Any) -> Any:
     """Returns the row, as the kind of object that `value` is."""
     if type(value) is not np.ndarray:
-        return target.copy_(value)
+        return target if outputs.copy_planes(target, value) else target.copy_(value)
     array = target.numpy()
     np.copyto(array, value)
     return array
+
+
+def image_as_plain(value: Any) -> torch.Tensor | None:
+    """The plain tensor that collates just as this one of torchvision's does, if there is one."""
+    alias = outputs.as_plain(value)
+    return None if alias is None or type(value) in torch_private.collate_rules() else alias
+
+
+class _Loan(NamedTuple):
+    """A row that a sample's code holds as its image."""
+
+    path: tuple[Any, ...]
+    row: int
+    memory: weakref.ref[Any]  # lives as long as any tensor or array over the row
 
 
 class InPlaceCollator:
@@ -96,6 +115,8 @@ class InPlaceCollator:
     `promotes`: mixed dtypes combine as they do without workers, rather than to the first's.
     """
 
+    _lends = True  # until this process has lost a column to a loan
+
     def __init__(self, capacity: int, allocate: Allocate, *, promotes: bool) -> None:
         self._capacity = capacity
         self._allocate = allocate
@@ -103,10 +124,47 @@ class InPlaceCollator:
         self._columns: dict[tuple[Any, ...], torch.Tensor] = {}
         self._column_of_row: dict[int, torch.Tensor] = {}
         self._allocating = threading.Lock()
+        self._thread = threading.get_ident()
+        self._rows_begun = 0
+        self._image_path: tuple[Any, ...] | None = None
+        self._loan: _Loan | None = None
+        outputs.offer(None)
 
     def add(self, samples: list[Any], index: int, row: int) -> bool:
-        self._visit(samples, index, (), row)
+        with self._allocating:
+            self._rows_begun = max(self._rows_begun, row + 1)
+            loan, self._loan = self._loan, None
+            if loan is not None and loan.row != row:
+                self._end_loan(loan)
+                loan = None
+        self._image_path = None
+        self._visit(samples, index, (), row, loan)
+        if loan is not None:
+            self._end_loan(loan)
+        if self._columns and self._thread == threading.get_ident():
+            path = self._image_path if self._lends else None
+            outputs.offer(None if path is None else functools.partial(self._lend, path, row + 1))
         return bool(self._columns)
+
+    def _lend(
+        self, path: tuple[Any, ...], row: int, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        with self._allocating:
+            column = self._columns.get(path)
+            if column is None or not self._rows_begun <= row < self._capacity:
+                return None
+            if column.shape[1:] != shape or column.dtype != dtype:
+                return None
+            # Through numpy, so that the tensor has a storage of its own, as a new one would.
+            memory = column.numpy()[row]
+            self._loan = _Loan(path, row, weakref.ref(memory))
+        return torch.from_numpy(memory)
+
+    def _end_loan(self, loan: _Loan) -> None:
+        if loan.memory() is not None:
+            InPlaceCollator._lends = False
+            self._columns.pop(loan.path, None)
+            self._column_of_row.clear()
 
     def filled_by(self, read_into: Callable[..., Any]) -> Callable[[Any], Any]:
         """Reads samples in order, each writing its uint8 pixels straight into its row."""
@@ -122,35 +180,69 @@ class InPlaceCollator:
 
         return lambda key: read_into(key, next_row)
 
-    def _visit(self, holder: Any, key: Any, path: tuple[Any, ...], row: int) -> None:
+    def _visit(
+        self, holder: Any, key: Any, path: tuple[Any, ...], row: int, loan: _Loan | None
+    ) -> None:
         if _references(holder, key) != _ONLY_HOLDER:
             return
         kind = type(holder[key])
-        if kind is torch.Tensor or kind is np.ndarray:
+        if loan is not None and loan.path == path:
+            holder[key] = self._take_back(holder[key], loan)
+        elif kind is torch.Tensor or kind is np.ndarray:
             holder[key] = self._move(holder[key], path, row)
+        elif issubclass(kind, torch.Tensor):
+            holder[key] = self._move_image(holder[key], path, row)
         elif len(path) == MAX_DEPTH:
             return
         elif kind in (dict, OrderedDict, list):
-            self._visit_fields(holder[key], path, row)
+            self._visit_fields(holder[key], path, row, loan)
         elif is_record(kind):
             holder[key] = list(holder[key])
-            self._visit_fields(holder[key], path, row)
+            self._visit_fields(holder[key], path, row, loan)
             holder[key] = tuple.__new__(kind, holder[key])
 
-    def _visit_fields(self, fields: Any, path: tuple[Any, ...], row: int) -> None:
+    def _visit_fields(
+        self, fields: Any, path: tuple[Any, ...], row: int, loan: _Loan | None
+    ) -> None:
         if len(fields) <= WIDEST:
             for key in range(len(fields)) if type(fields) is list else list(fields):
-                self._visit(fields, key, (*path, key), row)
+                self._visit(fields, key, (*path, key), row, loan)
+
+    def _take_back(self, value: Any, loan: _Loan) -> Any:
+        """Anything but the very row stays as it is, and is copied when the batch is collated."""
+        column = self._columns.get(loan.path)
+        if column is None or not is_plain(value) or not fits(value, column):
+            return value
+        target = column[loan.row]
+        if value.data_ptr() != target.data_ptr() or not value.is_contiguous() or value.is_neg():
+            return value
+        self._column_of_row[target.data_ptr()] = column
+        self._image_path = loan.path
+        return target
 
     def _move(self, value: Any, path: tuple[Any, ...], row: int) -> Any:
-        dtype = row_type(value)
         unshared = _is_unshared if type(value) is np.ndarray else torch_private.owns_its_memory
-        if dtype is None or weakref.getweakrefcount(value) or not unshared(value):
+        if row_type(value) is None or weakref.getweakrefcount(value) or not unshared(value):
             return value
+        if type(value) is torch.Tensor and outputs.is_only_output(value):
+            self._image_path = path
+        return self._copy_in(value, path, row)
+
+    def _move_image(self, value: torch.Tensor, path: tuple[Any, ...], row: int) -> Any:
+        if weakref.getweakrefcount(value) or row_type(image_as_plain(value)) is None:
+            return value
+        if not torch_private.owns_its_memory(value):
+            return value
+        return self._copy_in(image_as_plain(value), path, row)
+
+    def _copy_in(self, value: Any, path: tuple[Any, ...], row: int) -> Any:
         with self._allocating:
-            if path not in self._columns:
-                self._columns[path] = empty(self._allocate, (self._capacity, *value.shape), dtype)
-        column = self._columns[path]
+            column = self._columns.get(path)
+            if column is None:
+                dtype = row_type(value)
+                assert dtype is not None
+                column = empty(self._allocate, (self._capacity, *value.shape), dtype)
+                self._columns[path] = column
         if not fits(value, column):
             return value
         target = column[row]
@@ -158,6 +250,9 @@ class InPlaceCollator:
         return copy_row(target, value)
 
     def collate(self, samples: list[Any]) -> Any:
+        outputs.offer(None)
+        if self._loan is not None:
+            self._end_loan(self._loan)
         rules = torch_private.collate_rules()
         if rules.get(torch.Tensor) is torch_private.stack_tensors:
             rules = {**rules, torch.Tensor: self._stack}

@@ -95,7 +95,8 @@ def same(ours: Any, theirs: Any) -> bool:
 
 
 def _describe_image(image: Any) -> tuple[Any, ...]:
-    return image.mode, image.size, image.info.keys(), image.readonly, image.tobytes()
+    pixels = image.tobytes()
+    return image.mode, image.size, image.info.keys(), vars(image).keys(), image.readonly, pixels
 
 
 def _describe_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:

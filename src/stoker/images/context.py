@@ -10,6 +10,7 @@ import sys
 import threading
 from types import ModuleType
 
+from stoker.images import outputs
 from stoker.images.counts import ImageCounts, thread
 
 MIN_PILLOW = (10, 1)
@@ -91,6 +92,8 @@ class FastImages:
         if entry is not None:
             installer, thread.counts = entry
             installer.release()
+            if thread.counts is None:
+                outputs.offer(None)
 
     def _acquire(self) -> ModuleType | None:
         if not _is_imported("PIL.Image"):

@@ -19,6 +19,7 @@ from stoker.images.counts import thread
 from stoker.images.patches import count_fast
 from stoker.images.recipes import Decode, Recipe
 
+MAX_SIDE = _kernels.MAX_SIDE
 MAX_PIXELS = 64 << 20
 MAX_FILE_BYTES = 32 << 20
 # Older versions of libjpeg-turbo skip rows wrongly. Newer ones keep their own entropy decoder,
@@ -30,7 +31,7 @@ MAX_KNOWN_LIBJPEG = (3, 2)
 CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 # Formats whose size and mode are final before they are loaded, and which override no operation.
 _FORMATS = {"JpegImageFile", "MpoImageFile", "PngImageFile", "WebPImageFile", "BmpImageFile"}
-_BLANK = Image.Image()
+_BLANK = vars(Image.Image())
 
 
 def bind_libjpeg() -> bool:
@@ -76,8 +77,7 @@ def admit_recipes() -> None:
 
 
 def is_usual_size(width: int, height: int) -> bool:
-    in_range = 0 < width <= _kernels.MAX_SIDE and 0 < height <= _kernels.MAX_SIDE
-    return in_range and width * height <= MAX_PIXELS
+    return 0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE and width * height <= MAX_PIXELS
 
 
 def is_usual(image: Any) -> bool:
@@ -85,9 +85,9 @@ def is_usual(image: Any) -> bool:
     kind = type(image)
     return (
         (kind is Image.Image or (kind.__name__ in _FORMATS and kind.__module__.startswith("PIL.")))
-        and image.mode in recipes.DTYPES
+        and image._mode in recipes.DTYPES
         and image.palette is None
-        and is_usual_size(*image.size)
+        and is_usual_size(*image._size)
     )
 
 
@@ -118,10 +118,14 @@ def recipe_for(image: Any) -> Recipe | None:
 
 def image_of(recipe: Recipe, like: Any = None) -> Any:
     """A new image, which takes its `info` from `like` as the results of Pillow's methods do."""
-    count_fast(recipe.size[0] * recipe.size[1])
-    if like is None:
-        like = _BLANK
-    return like._new(recipe)
+    size = recipe.size
+    if (counts := thread.counts) is not None:
+        counts.fast += size[0] * size[1]
+    if like is not None and like.info:
+        return like._new(recipe)
+    image = object.__new__(Image.Image)
+    image.__dict__ = {**_BLANK, CORE: recipe, "_mode": recipe.mode, "_size": size, "info": {}}
+    return image
 
 
 def _defer_decode(image: Any) -> Recipe | None:
@@ -169,7 +173,7 @@ def _read_jpeg(image: Any) -> bytes | str:
     whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
     if image.tile != whole or image.decoderconfig not in ((), (1, 0)):
         return "a JPEG after draft()"
-    if Recipe.held_bytes > recipes.MAX_HELD_BYTES:
+    if recipes.held.size > recipes.MAX_HELD_BYTES:
         return "while many images are kept"
     file = image.fp
     on_disk = type(file) is io.BufferedReader and type(file.raw) is io.FileIO

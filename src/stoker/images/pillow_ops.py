@@ -25,6 +25,7 @@ from stoker.images.recipes import Crop, Recipe, Resize, Transpose
 # Some versions of Pillow swap the passes of a resize when the image is 100 times as high as wide.
 MAX_ASPECT = 50
 MAX_FACTOR = 1e4
+MAX_OFFSET = 1 << 20
 # Elsewhere compilers fuse multiplies and adds in Pillow's own code, each in its own way.
 HAS_PLAIN_FLOATS = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -117,32 +118,37 @@ def exif_transpose(image: Any) -> Any:
 
 
 def crop(self: Any, box: Any = None) -> Any:
-    if not _are(_INTEGERS, box, 4):
-        if not (_are(_NUMBERS, box, 4) and all(map(math.isfinite, box))):
-            return UNCOUNTED
-        box = [round(edge) for edge in box]
-    left, top, right, bottom = map(int, box)
+    if type(box) not in (tuple, list) or len(box) != 4:
+        return UNCOUNTED
+    left, top, right, bottom = box
+    if not (type(left) is type(top) is type(right) is type(bottom) is int):
+        return crop(self, [round(edge) for edge in box]) if _is_ordered(box) else UNCOUNTED
     width, height = right - left, bottom - top
     limit = Image.MAX_IMAGE_PIXELS
     if not is_usual_size(width, height) or (limit is not None and width * height > limit):
         return UNCOUNTED
-    if max(abs(left), abs(top)) > _kernels.MAX_SIDE or (recipe := recipe_in(self)) is None:
+    if abs(left) + abs(top) > MAX_OFFSET or (recipe := recipe_in(self)) is None:
         return UNCOUNTED
     return image_of(recipe.then(Crop(recipe, left, top), (width, height)), self)
 
 
+def _is_ordered(box: Any) -> bool:
+    is_finite = _are(_NUMBERS, box, 4) and all(map(math.isfinite, box))
+    return is_finite and box[0] <= box[2] and box[1] <= box[3]
+
+
 def expand(image: Any, border: Any = 0, fill: Any = 0) -> Any:
-    sides = border if type(border) is tuple else (border,)
-    if len(sides) not in (1, 2, 4) or (type(border) is tuple and len(sides) == 1):
+    if type(border) is int:
+        left = top = right = bottom = border
+    elif type(border) is tuple and (_are(_INTEGERS, border, 2) or _are(_INTEGERS, border, 4)):
+        left, top, right, bottom = map(int, (border * 2)[:4])
+    else:
         return UNCOUNTED
-    if not _INTEGERS.issuperset(map(type, sides)) or max(map(abs, sides)) > _kernels.MAX_SIDE:
+    if not is_usual(image) or "transparency" in image.info or abs(left) + abs(top) > MAX_OFFSET:
         return UNCOUNTED
-    if not is_usual(image) or "transparency" in image.info:
-        return UNCOUNTED
-    left, top, right, bottom = map(int, sides * (4 // len(sides)))
-    width, height = image.size
+    width, height = image._size
     size = left + width + right, top + height + bottom
-    ink = _ink(image.mode, fill)
+    ink = _ink(image._mode, fill)
     if ink is None or not is_usual_size(*size) or (recipe := recipe_in(image)) is None:
         return UNCOUNTED
     return image_of(recipe.then(Crop(recipe, -left, -top, ink), size))

@@ -8,7 +8,7 @@ Each step can also be replayed by Pillow, which is what a spot check compares wi
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,15 @@ MAX_HELD_BYTES = 64 << 20
 MAX_DEPTH = 16
 
 core_module: Any = vars(Image)["core"]
+
+
+class _Held:
+    """The bytes of files and pixels that this process's recipes hold."""
+
+    size = 0
+
+
+held = _Held()
 
 
 class Step(Protocol):
@@ -44,7 +53,6 @@ class Recipe:
     """
 
     __slots__ = ("depth", "held", "mode", "pixels", "size", "step", "was_read")
-    held_bytes: ClassVar[int] = 0
 
     def __init__(self, mode: str, size: Size, step: Step | None, depth: int = 0) -> None:
         self.mode = mode
@@ -55,8 +63,8 @@ class Recipe:
         self.held = 0
         self.was_read = False
 
-    def __del__(self) -> None:
-        type(self).held_bytes -= self.held
+    def __del__(self, total: _Held = held) -> None:
+        total.size -= self.held
 
     @staticmethod
     def of(mode: str, pixels: Pixels) -> Recipe:
@@ -66,12 +74,12 @@ class Recipe:
 
     def then(self, step: Step, size: Size) -> Recipe:
         recipe = Recipe(self.mode, size, step, self.depth + 1)
-        if recipe.depth > MAX_DEPTH or Recipe.held_bytes > MAX_HELD_BYTES:
+        if recipe.depth > MAX_DEPTH or held.size > MAX_HELD_BYTES:
             recipe.evaluate()
         return recipe
 
     def hold(self, size: int) -> None:
-        Recipe.held_bytes += size - self.held
+        held.size += size - self.held
         self.held = size
 
     def keep(self, pixels: Pixels) -> None:
@@ -188,7 +196,8 @@ class Crop(NamedTuple):
             return source.read(left, top, right, bottom)
         out = empty(recipe.mode, (right - left, bottom - top))
         out.fill(fill)
-        x0, y0, x1, y1 = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+        x0, x1 = left if left > 0 else 0, right if right < width else width
+        y0, y1 = top if top > 0 else 0, bottom if bottom < height else height
         if x0 < x1 and y0 < y1:
             out[y0 - top : y1 - top, x0 - left : x1 - left] = source.read(x0, y0, x1, y1)
         return out

@@ -17,12 +17,13 @@ from PIL import Image
 from torch.nn.modules import module as torch_modules
 from torch.overrides import has_torch_function_unary
 
-from stoker.images import _kernels, checks, recipes
+from stoker.images import _kernels, checks, outputs, pillow_ops, recipes
 from stoker.images.deferred import is_usual, recipe_for
 from stoker.images.patches import UNCOUNTED, Declined, Patch, count_fast
 
 MAX_TABLES = 64
 _RAMP_SIZE = 256, 5
+_NUMBERS = frozenset({float, int})
 
 Transform = Callable[[Any], Any]
 # Reads what a transform's result depends on. None: this one cannot go into a table.
@@ -57,12 +58,10 @@ class Table(NamedTuple):
 
     def apply(self, pixels: recipes.Pixels) -> torch.Tensor:
         height, width = pixels.shape
-        channels = 1 if pixels.itemsize == 1 else 3
-        out = torch.empty_strided(
-            (channels, height, width),
-            _strides(channels, height, width, self.interleaved),
-            dtype=torch.uint8 if self.values is None else torch.float32,
-        )
+        shape = 1 if pixels.itemsize == 1 else 3, height, width
+        strides = _strides(*shape, self.interleaved)
+        dtype = torch.uint8 if self.values is None else torch.float32
+        out = outputs.allocate(shape, strides, dtype, self.kind is torch.Tensor)
         if self.values is None:
             _kernels.drop_padding(pixels, _memory(out))
         else:
@@ -115,11 +114,11 @@ def _make_table(transforms: Sequence[Transform], mode: str) -> Table | None:
 def _to_tensor(image: Any, transforms: Sequence[Transform], parameters: Any) -> Any:
     """The transforms' result by a table, which `parameters` identify."""
     # A side of 1 leaves the strides ambiguous.
-    if not (is_usual(image) and image.mode != "HSV" and min(image.size) > 1 and _is_eager()):
+    if not (is_usual(image) and image._mode != "HSV" and 1 not in image._size and _is_eager()):
         if not isinstance(image, Image.Image):
             return UNCOUNTED
         return Declined(f"a tensor from mode {image.mode}", image.width * image.height)
-    key = parameters, image.mode, torch.get_default_dtype(), _wraps_results()
+    key = parameters, image._mode, torch.get_default_dtype(), _wraps_results()
     try:
         table = _tables[key]
     except KeyError:
@@ -148,9 +147,7 @@ def _floats(values: Any) -> tuple[float, ...] | None:
         is_plain = values.dtype == torch.float32 and values.is_cpu and not values.requires_grad
         return tuple(values.tolist()) if is_plain and values.ndim == 1 else None
     is_sequence = type(values) is list or type(values) is tuple
-    if is_sequence and all(type(value) is float or value in (0, 1, 255) for value in values):
-        return tuple(values)
-    return None
+    return tuple(values) if is_sequence and _NUMBERS.issuperset(map(type, values)) else None
 
 
 def _normalize_parameters(transform: Any) -> Any:
@@ -227,10 +224,10 @@ def normalize(tensor: Any, mean: Any, std: Any, inplace: Any = False) -> Any:
         return UNCOUNTED
     mean, std = _floats(mean), _floats(std)
     if not (
-        mean and std and len(mean) == len(std) == 3 and all(1e-30 < abs(s) < 1e30 for s in std)
+        mean and std and len(mean) == len(std) == 3 and all(1e-30 < abs(s) < 1e7 for s in std)
     ):
         return UNCOUNTED
-    if not all(abs(m) < 1e30 for m in mean) or not checks.ready("normalize"):
+    if not all(abs(m) < 1e7 for m in mean) or not checks.ready("normalize"):
         return UNCOUNTED
     out = torch.empty_like(tensor)
     _kernels.normalize(_memory(tensor), _memory(out), mean, std, interleaved)
@@ -256,6 +253,14 @@ def normalize_v2(self: Any, inpt: Any, params: Any) -> Any:
     return torch.Tensor._make_subclass(kind, out)
 
 
+def pad(img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant") -> Any:
+    """Skips the checks of arguments, which cost a small image more than its padding does."""
+    usual = type(padding) is int and type(fill) is int and padding_mode == "constant"
+    if not usual or type(img) is not Image.Image or img._mode != "RGB":
+        return UNCOUNTED
+    return pillow_ops.expand(img, padding, (fill, fill, fill))
+
+
 def _require_unchanged(classes: Sequence[type]) -> list[Patch]:
     methods = ("__call__", "forward", "transform", "_transform")
     return [Patch(kind, name, None) for kind in classes for name in methods if name in vars(kind)]
@@ -272,6 +277,7 @@ def make_v1_patches() -> list[Patch]:
         Patch(functional, "to_tensor", _conversion(functional.to_tensor)),
         Patch(functional, "pil_to_tensor", _conversion(functional.pil_to_tensor)),
         Patch(v1._functional_tensor, "normalize", normalize, checked=True),
+        Patch(functional, "pad", pad, checked=True),
         Patch(functional, "normalize", None),
         *_require_unchanged((v1.ToTensor, v1.PILToTensor, v1.Normalize, v1.ConvertImageDtype)),
     ]

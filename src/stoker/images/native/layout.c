@@ -56,20 +56,29 @@ INLINE void drop_padding_body(const Plane *in, uint8_t *restrict out) {
 }
 DISPATCH(drop_padding, (const Plane *in, uint8_t *out), (in, out))
 
+typedef float Floats __attribute__((vector_size(16), aligned(4)));
+
+/* Four at a time, since the stores are what limits it. */
+INLINE void look_up_row(const uint8_t *in, int depth, const float *table, float *out, size_t width) {
+    size_t x = 0;
+    for (; x + 4 <= width; x += 4, in += 4 * depth)
+        *(Floats *)(out + x) = (Floats){table[in[0]], table[in[depth]], table[in[2 * depth]],
+                                        table[in[3 * depth]]};
+    for (; x < width; x++, in += depth) out[x] = table[*in];
+}
+
 void look_up(const Plane *in, const float *restrict table, float *restrict out, bool interleaved) {
     const size_t width = in->width, pixels = width * in->height;
     for (int y = 0; y < in->height; y++) {
         const uint8_t *source = row_of(in, y);
-        if (in->depth == 1)
-            for (size_t x = 0; x < width; x++) out[y * width + x] = table[source[x]];
+        if (in->depth == 1) look_up_row(source, 1, table, out + y * width, width);
         else if (interleaved)
             for (size_t x = 0; x < width; x++)
                 for (int c = 0; c < 3; c++)
                     out[3 * (y * width + x) + c] = table[256 * c + source[4 * x + c]];
         else
-            for (size_t x = 0; x < width; x++)
-                for (int c = 0; c < 3; c++)
-                    out[c * pixels + y * width + x] = table[256 * c + source[4 * x + c]];
+            for (int c = 0; c < 3; c++)
+                look_up_row(source + c, 4, table + 256 * c, out + c * pixels + y * width, width);
     }
 }
 
