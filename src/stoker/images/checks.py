@@ -17,6 +17,7 @@ from stoker.images.counts import ImageCounts, thread
 # A prime, so that operations which take turns are all checked.
 CHECK_EVERY = 499
 EARLY_CHECKS = (2, 37)
+MAX_TEST_PIXELS = 10_000
 
 self_tests: dict[str, Callable[[], bool]] = {}
 failure: str | None = None  # what differed
@@ -43,6 +44,8 @@ def ready(operation: str) -> bool:
     """Whether the operation's self-test has passed. The first call runs it."""
     if operation in _passed:
         return True
+    if (Image.MAX_IMAGE_PIXELS or MAX_TEST_PIXELS) < MAX_TEST_PIXELS:
+        return False  # Pillow would refuse the test's images
     me = threading.get_ident()
     if operation in _testing or _testing.setdefault(operation, me) != me:
         # The test itself uses the kernel. Other threads take the library's way meanwhile.

@@ -168,13 +168,13 @@ def _read_jpeg(image: Any) -> bytes | str:
     """The file's bytes, or else what kind of file it is."""
     if type(image).__name__ != "JpegImageFile":
         return f"a {image.format} file"
+    if recipes.held.size > recipes.MAX_HELD_BYTES:
+        return "while many images are kept"
     if not _has_libjpeg or "jpeg" in Image.DECODERS or not checks.ready("decode"):
         return "without Pillow's libjpeg-turbo"
     whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
     if image.tile != whole or image.decoderconfig not in ((), (1, 0)):
         return "a JPEG after draft()"
-    if recipes.held.size > recipes.MAX_HELD_BYTES:
-        return "while many images are kept"
     file = image.fp
     on_disk = type(file) is io.BufferedReader and type(file.raw) is io.FileIO
     if not (on_disk or type(file) is io.BytesIO) or file.closed:

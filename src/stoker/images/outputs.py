@@ -43,7 +43,7 @@ def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, is_plain: bool) -
     _thread.lender = None
     out = lender(shape, dtype) if lender is not None and is_plain and strides[2] == 1 else None
     if out is None or out.stride() != strides:
-        out = torch.empty_strided(shape, strides, dtype=dtype)
+        out = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     _thread.made += 1
     _thread.address = out.data_ptr()
     return out

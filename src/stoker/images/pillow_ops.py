@@ -122,7 +122,7 @@ def crop(self: Any, box: Any = None) -> Any:
         return UNCOUNTED
     left, top, right, bottom = box
     if not (type(left) is type(top) is type(right) is type(bottom) is int):
-        return crop(self, [round(edge) for edge in box]) if _is_ordered(box) else UNCOUNTED
+        return crop(self, [round(float(edge)) for edge in box]) if _is_ordered(box) else UNCOUNTED
     width, height = right - left, bottom - top
     limit = Image.MAX_IMAGE_PIXELS
     if not is_usual_size(width, height) or (limit is not None and width * height > limit):

@@ -23,6 +23,7 @@ DTYPES: dict[str, Any] = {"L": np.uint8, "RGB": np.uint32, "HSV": np.uint32}
 # Past this much in a process, steps are computed at once, and so let go of their inputs.
 MAX_HELD_BYTES = 64 << 20
 MAX_DEPTH = 16
+WHOLE_READS = 16
 
 core_module: Any = vars(Image)["core"]
 
@@ -33,7 +34,14 @@ class _Held:
     size = 0
 
 
+class _Forecast:
+    """How many of the next regions to compute whole, because an image was just read twice."""
+
+    whole_reads = 0
+
+
 held = _Held()
+_forecast = _Forecast()
 
 
 class Step(Protocol):
@@ -96,12 +104,22 @@ class Recipe:
         if step is not None:
             if type(step) not in _COSTLY:
                 return step.compute(self, left, top, right, bottom)
-            if not self.was_read and (right - left, bottom - top) != self.size:
-                self.was_read = True
+            if (right - left, bottom - top) != self.size and self._is_read_once():
                 return step.compute(self, left, top, right, bottom)
             self.keep(step.compute(self, 0, 0, *self.size))
         region: Pixels = self.pixels[top:bottom, left:right]
         return region
+
+    def _is_read_once(self) -> bool:
+        """A guess. Datasets that take several crops of each image do so from one to the next."""
+        if self.was_read:
+            _forecast.whole_reads = WHOLE_READS
+        elif _forecast.whole_reads > 0:
+            _forecast.whole_reads -= 1
+        else:
+            self.was_read = True
+            return True
+        return False
 
     def evaluate(self) -> Pixels:
         """All the pixels, which are kept."""

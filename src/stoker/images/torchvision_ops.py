@@ -117,7 +117,8 @@ def _to_tensor(image: Any, transforms: Sequence[Transform], parameters: Any) -> 
     if not (is_usual(image) and image._mode != "HSV" and 1 not in image._size and _is_eager()):
         if not isinstance(image, Image.Image):
             return UNCOUNTED
-        return Declined(f"a tensor from mode {image.mode}", image.width * image.height)
+        cause = f"in mode {image.mode}" if _is_eager() else "inside a torch mode or trace"
+        return Declined(f"a tensor from an image {cause}", image.width * image.height)
     key = parameters, image._mode, torch.get_default_dtype(), _wraps_results()
     try:
         table = _tables[key]
@@ -269,6 +270,10 @@ def _require_unchanged(classes: Sequence[type]) -> list[Patch]:
 def make_v1_patches() -> list[Patch]:
     v1 = sys.modules["torchvision.transforms"]
     functional = v1.functional
+    # If torch has lost a private name, it shows here and not in the user's sample.
+    _is_ordinary(torch.empty(0, device="cpu"))
+    _is_unobserved(v1.ToTensor)
+    _is_eager()
     _converters.update((v1.ToTensor, v1.PILToTensor))
     _pointwise[v1.Normalize] = _normalize_parameters
     _pointwise[v1.ConvertImageDtype] = _dtype_parameters

@@ -1,0 +1,28 @@
+from collections import Counter
+
+import pytest
+
+from stoker.fetch.rows import InPlaceCollator
+from stoker.images import _kernels, checks
+
+
+@pytest.fixture(autouse=True)
+def fresh_checks(monkeypatch):
+    """A mismatch turns the path off for the process, which must not reach the next test."""
+    monkeypatch.setattr(checks, "failure", None)
+    monkeypatch.setattr(checks, "_calls", Counter())
+    monkeypatch.setattr(InPlaceCollator, "_lends", True)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Without spot checks, which would replace a wrong result with the library's."""
+    monkeypatch.setattr(checks, "is_due", lambda operation: False)
+
+
+@pytest.fixture(params=["avx2", "portable"])
+def instructions(request):
+    if _kernels.allow_avx2(request.param == "avx2") != (request.param == "avx2"):
+        pytest.skip("this processor has no AVX2")
+    yield
+    _kernels.allow_avx2(True)
