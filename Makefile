@@ -35,3 +35,11 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 test-differential: $(VENV)/.dev
 	DIFFERENTIAL_CASES=$(or $(CASES),3000) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_FIRST=$(FIRST) \
 		$(BIN)/python -m pytest -q tests/test_differential.py -k many_runs
+
+.PHONY: test-images
+# IMAGES_FOLDER=path adds the files of a folder. native_checks.py names the tools that it needs.
+test-images: $(VENV)/.dev
+	IMAGES_CASES=$(or $(CASES),5000) $(BIN)/python -m pytest -q tests/images
+	$(BIN)/python -m tests.images.native_checks
+
+$(VENV)/.demo $(VENV)/.dev: $(wildcard src/stoker/images/native/*)

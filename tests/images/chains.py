@@ -4,6 +4,7 @@ import io
 import pickle
 import random
 import warnings
+import zlib
 
 import numpy as np
 import torch
@@ -24,9 +25,14 @@ def source(rng):
         return lambda: Image.fromarray(view)
     if kind < 0.3:
         mode = rng.choice(["RGB", "RGB", "L", "RGBA", "P", "1"])
+        transparent = {"RGB": (0, 0, 0), "L": 0, "P": 0}.get(mode) if rng.random() < 0.3 else None
+        options = {} if transparent is None else {"transparency": transparent}
         file = io.BytesIO()
-        Image.fromarray(files.pixels(rng, width, height)).convert(mode).save(file, "PNG")
-        data = file.getvalue()
+        Image.fromarray(files.pixels(rng, width, height)).convert(mode).save(file, "PNG", **options)
+        # Text after the pixels reaches `info` only when the image is loaded.
+        text = b"tEXtlate\0text"
+        chunk = (len(text) - 4).to_bytes(4, "big") + text + zlib.crc32(text).to_bytes(4, "big")
+        data = file.getvalue()[:-12] + chunk + file.getvalue()[-12:]
     else:
         data = files.jpeg(rng, width, height)
         if rng.random() < 0.3:
@@ -52,7 +58,12 @@ def expand(rng, image):
 
 
 def enhance(rng, image):
-    kinds = ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness
+    kinds = (
+        ImageEnhance.Brightness,
+        ImageEnhance.Color,
+        ImageEnhance.Contrast,
+        ImageEnhance.Sharpness,
+    )
     return rng.choice(kinds)(image).enhance(rng.choice([0, 1, 0.5, rng.uniform(-1, 3)]))
 
 
@@ -133,7 +144,9 @@ def to_tensor(rng):
             v1.PILToTensor(),
             v1.Compose([v1.ToTensor(), v1.Normalize(mean, std, inplace=rng.random() < 0.3)]),
             v1.Compose([v1.ToTensor(), same, v1.Normalize(torch.tensor(mean), torch.tensor(std))]),
-            v1.Compose([v1.PILToTensor(), v1.ConvertImageDtype(torch.float32), v1.Normalize(mean, std)]),
+            v1.Compose(
+                [v1.PILToTensor(), v1.ConvertImageDtype(torch.float32), v1.Normalize(mean, std)]
+            ),
             v1.Compose([v1.PILToTensor(), v1.Normalize(mean, std)]),
             v1.Compose([v1.ToTensor(), v1.Normalize(mean, [0] * count)]),
             v2.Compose([v2.ToImage()]),

@@ -34,7 +34,9 @@ def jpeg(rng, width, height):
             cv2.IMWRITE_JPEG_RST_INTERVAL: rng.choice([0, 0, 1, 3, 20]),
             cv2.IMWRITE_JPEG_OPTIMIZE: rng.randrange(2),
         }
-        return cv2.imencode(".jpg", array, [n for pair in options.items() for n in pair])[1].tobytes()
+        return cv2.imencode(".jpg", array, [n for pair in options.items() for n in pair])[
+            1
+        ].tobytes()
     exif = Image.Exif()
     exif[0x0112] = rng.randint(1, 8)
     file = io.BytesIO()

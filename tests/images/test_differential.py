@@ -17,7 +17,11 @@ FIRST = int(os.environ.get("IMAGES_FIRST", "0"))
 SEEDS = range(FIRST, FIRST + CASES)
 IS_LONG = "IMAGES_CASES" in os.environ
 
-pytestmark = [pytest.mark.usefixtures("unchecked"), pytest.mark.timeout(120 + CASES)]
+pytestmark = [
+    pytest.mark.usefixtures("unchecked"),
+    pytest.mark.timeout(120 + CASES),
+    pytest.mark.filterwarnings("ignore:::PIL"),
+]
 
 
 def compare(cases):
@@ -69,7 +73,9 @@ def test_regions_of_sound_and_damaged_jpegs(instructions, monkeypatch):
 
     decoded = []
     decode = _kernels.decode_jpeg
-    monkeypatch.setattr(_kernels, "decode_jpeg", lambda *a: decoded.append(decode(*a)) or decoded[-1])
+    monkeypatch.setattr(
+        _kernels, "decode_jpeg", lambda *a: decoded.append(decode(*a)) or decoded[-1]
+    )
     monkeypatch.setattr(recipes, "WHOLE_READS", 0)
     compare(cases())
     assert decoded.count(True) > 1.3 * CASES

@@ -98,7 +98,7 @@ def recipe_in(image: Any) -> Recipe | None:
     if type(core) is Recipe:
         agrees = fields["_mode"] == core.mode and fields["_size"] == core.size
         return core if agrees and (type(image) is Image.Image or is_usual(image)) else None
-    if core is None and fields.get("tile") and is_usual(image):
+    if core is None and "tile" in fields and is_usual(image):
         return _defer_decode(image)
     return None
 

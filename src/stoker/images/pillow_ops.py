@@ -98,10 +98,10 @@ def convert(self: Any, mode: Any = None) -> Any:
     if type(mode) is not str or mode == self.mode:
         return copy(self) if mode is None or type(mode) is str else UNCOUNTED
     conversion = _CONVERSIONS.get((self.mode, mode))
-    if conversion is None or "transparency" in self.info or not checks.ready("convert"):
+    if conversion is None or not checks.ready("convert"):
         return _decline(self, f"convert to {mode}")
-    if (recipe := recipe_for(self)) is None:
-        return _decline(self, "convert")
+    if (recipe := recipe_for(self)) is None or "transparency" in self.info:
+        return _decline(self, "convert with transparency")
     out = recipes.empty(mode, recipe.size)
     _kernels.convert(recipe.evaluate(), out, conversion)
     result = image_of(Recipe.of(mode, out), self)
@@ -246,6 +246,8 @@ def transform(
     ink = 0 if fillcolor is None else _ink("RGB", fillcolor)
     if not (usual and is_usual_size(*map(int, size)) and type(size) is tuple) or ink is None:
         return _decline(self, "transform with these arguments")
+    if recipe_in(self) is None and vars(self).get(CORE) is None:
+        return UNCOUNTED  # Pillow copies `info` first, and loading a file can add to it
     if not checks.ready("transform") or (recipe := recipe_for(self)) is None:
         return _decline(self, "transform")
     out = recipes.empty("RGB", size)

@@ -224,9 +224,7 @@ def normalize(tensor: Any, mean: Any, std: Any, inplace: Any = False) -> Any:
     if channels != 3 or min(height, width) < 2 or not (interleaved or planar):
         return UNCOUNTED
     mean, std = _floats(mean), _floats(std)
-    if not (
-        mean and std and len(mean) == len(std) == 3 and all(1e-30 < abs(s) < 1e7 for s in std)
-    ):
+    if not (mean and std and len(mean) == len(std) == 3 and all(1e-30 < abs(s) < 1e7 for s in std)):
         return UNCOUNTED
     if not all(abs(m) < 1e7 for m in mean) or not checks.ready("normalize"):
         return UNCOUNTED
