@@ -1,4 +1,4 @@
-"""How an image's tensor gets into the batch. Best is to make it in a row that the collator lends."""
+"""How an image's tensor gets into the batch: at best it is made in a row that is lent to it."""
 
 from __future__ import annotations
 
