@@ -91,6 +91,6 @@ def test_imports_point_down_the_table():
     assert {(user, used) for user, used in listed if row[used] < row[user]} == set()
 
 
-def test_readers_use_only_the_samplers():
+def test_readers_use_only_the_samplers_and_the_image_kernels():
     used = {used for user, used in imports() if user == "readers"}
-    assert used & layers().keys() == {"samplers"}
+    assert used & layers().keys() <= {"samplers", "images"}

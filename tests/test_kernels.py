@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from stoker import DataLoader
-from stoker.pool.probes import Coroner
+from stoker.pool.probes import ExitDescriber
 from stoker.safety.rules import captures, connections, files
 from stoker.system import cgroups, lifeline, memory, procfs, shared_file
 from stoker.worker import signals
@@ -223,9 +223,9 @@ def test_a_connection_that_was_closed_is_not_cut():
 
 
 def test_signals_of_the_kernel_are_not_put_down_to_another_program():
-    assert "ulimit -t" in Coroner().explain(-signal.SIGXCPU)[1]
-    assert "crashed" in Coroner().explain(-signal.SIGTRAP)[1]
-    assert "Another program" in Coroner().explain(-signal.SIGUSR1)[1]
+    assert "ulimit -t" in ExitDescriber().explain(-signal.SIGXCPU)[1]
+    assert "crashed" in ExitDescriber().explain(-signal.SIGTRAP)[1]
+    assert "Another program" in ExitDescriber().explain(-signal.SIGUSR1)[1]
 
 
 def test_labels_and_sound_are_not_taken_for_video():

@@ -35,6 +35,7 @@ Kind = Literal[
     "unsplit",  # every rank gets all the records
     "order",  # a resumed sampler gives another order
     "input",  # a reader left something out, or found it amiss
+    "fast-images",  # a kernel disagreed with the library, and is turned off
     "checkpoint",  # a resume is not exact
     "spawned",  # forked workers failed, so workers are spawned
     "fewer",  # one worker loads, or the training process

@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker import options
 from stoker.compat import accelerate, lightning, patching, torch_private
-from stoker.engine.loader_state import Record
+from stoker.engine.loader_state import LoaderState
 from stoker.loader import DataLoader
 
 TorchLoader: Any = DataLoader.__base__
@@ -84,7 +84,7 @@ def _redirect_torchs_class() -> None:
     TorchLoader.__init_subclass__ = classmethod(init_subclass)
     # pickle finds a class by its name, and the old name is about to mean another.
     TorchLoader.__module__, TorchLoader.__qualname__ = __name__, "TorchLoader"
-    for name in ("_options", "_record"):
+    for name in ("_options", "_state"):
         setattr(DataLoader, name, _MadeOnDemand(name))
 
 
@@ -140,7 +140,7 @@ def _complete(loader: DataLoader[Any]) -> None:
     given = {**_BUILT_IN, **options.defaults_for(has.get("dataset"))}
     extra = {name: given[name] for name in options.Options._fields}
     has.setdefault("_options", options.Options(**extra))
-    has.setdefault("_record", Record())
+    has.setdefault("_state", LoaderState())
     for name, value in extra.items():
         if not hasattr(type(loader), name):
             has.setdefault(name, value)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import dis
+import functools
+import itertools
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -12,16 +16,17 @@ from stoker import options
 from stoker.compat import accelerate, lightning, torch_private
 from stoker.engine import observation
 from stoker.fetch.spec import ErrorPolicy, Executor, FetchSpec, Threads
-from stoker.safety import bytecode
 from stoker.samplers import ranks
 from stoker.stats import Stats
 from stoker.system import cores
 
 if TYPE_CHECKING:
-    from stoker.engine import everything as engine
+    from stoker.engine.config import LoaderConfig
+    from stoker.engine.loader_state import LoaderState
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
+_RESOLVED = frozenset({"num_workers", *options.Options._fields})
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
@@ -45,6 +50,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         memory_limit: Bytes of batches in flight. None: half of the memory that is free.
         progress: Show a bar for each epoch, with the rate and the share of time spent waiting.
         executor: "ray" runs the workers of a map-style dataset on a Ray cluster.
+        audit: False turns off the look at the dataset, the repairs after a fork, and the warnings
+            of mistakes. Workers are still supervised.
+        fast_images: Run Pillow's and torchvision's usual operations on stoker's kernels, with the
+            same bits.
     """
 
     schedule: Literal["batch", "sample"] | None
@@ -58,6 +67,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     memory_limit: int | None
     progress: bool
     executor: Executor
+    audit: bool
+    fast_images: bool
+    _options: options.Options
+    _state: LoaderState
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
     pin_memory_device = accelerate.ReadToRebuild()
 
@@ -94,34 +107,38 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         progress: bool = False,
         executor: Executor = "local",
         audit: bool = True,
+        fast_images: bool = True,
     ) -> None:
         if (imposed := options.imposed_workers(dataset, num_workers)) is not None:
             num_workers = imposed
             if imposed == 0:  # torch refuses these without workers
                 timeout, persistent_workers = 0, False
                 prefetch_factor = multiprocessing_context = None
-        self._options = options.Options(
-            schedule=schedule,
-            threads=threads,
-            device=device,
-            batch_transform=batch_transform,
-            on_error=on_error,
-            max_errors=max_errors,
-            max_restarts=max_restarts,
-            stall_warning=stall_warning,
-            memory_limit=memory_limit,
-            progress=progress,
-            executor=executor,
-            audit=audit,
+        given = options.Options(
+            schedule,
+            threads,
+            device,
+            batch_transform,
+            on_error,
+            max_errors,
+            max_restarts,
+            stall_warning,
+            memory_limit,
+            progress,
+            executor,
+            audit,
+            fast_images,
         )
-        for name, value in self._options._asdict().items():
-            if _is_ours(type(self), name):
-                setattr(self, name, value)
-            else:
-                self._set_option(name, value)
-        from stoker.engine import everything as engine
-
-        self._record = engine.Record()
+        extra = options.resolve_all(given)
+        own = vars(self)
+        own["_options"] = extra
+        if type(self) is DataLoader:
+            own.update(zip(extra._fields, extra, strict=True))
+        else:  # a subclass may have a __setattr__ of its own
+            for name, value in zip(extra._fields, extra, strict=True):
+                if _is_ours(type(self), name):
+                    setattr(self, name, value)
+        own["_state"] = _engine().LoaderState()
         super().__init__(
             dataset,
             batch_size,
@@ -146,25 +163,21 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._find_observer()
 
     def _find_observer(self) -> None:
-        meter = self._record.meter
-        if observation.make_observer is not None and meter.observer is None:
-            meter.observer = observation.make_observer(self)
+        if observation.make_observer is not None and self._state.metrics.observer is None:
+            self._state.metrics.observer = observation.make_observer(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "num_workers":
-            value = options.resolve(name, value)
-        elif name in options.Options._fields and _is_ours(type(self), name):
-            value = self._set_option(name, value)
+        if name in _RESOLVED:
+            if name == "num_workers":
+                value = options.resolve(name, value)
+            elif _is_ours(type(self), name):
+                value = options.resolve(name, value)
+                self._options = self._options._replace(**{name: value})
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
         lightning.hook_if_imported()  # it asks this of each loader before it reads or resumes any
         return super().__len__()
-
-    def _set_option(self, name: str, value: Any) -> Any:
-        value = options.resolve(name, value)
-        self._options = self._options._replace(**{name: value})
-        return value
 
     def _get_iterator(self) -> Any:
         options.check_dataset_kind(self.dataset, self._options)
@@ -178,25 +191,23 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             if not self.prefetch_factor:
                 raise AssertionError("prefetch_factor must be greater than 0 with workers")
         self._find_observer()
-        from stoker.engine import everything as engine
-
-        iterator = engine.Iterator(self, self._settings(), self._record)
-        self._record.iterators.add(iterator)
+        iterator = _engine().LoaderIterator(self, self._config(), self._state)
+        self._state.add_iterator(iterator)
         return iterator
 
     def check_worker_number_rationality(self) -> None:
-        if self._options.executor == "local":  # it counts this machine's cores
+        if self.num_workers and self._options.executor == "local":  # it counts this machine's cores
             super().check_worker_number_rationality()
 
-    def _subject(self) -> engine.Subject:
-        from stoker.engine import everything as engine
-
-        extra, observer = self._options, self._record.meter.observer
+    def _config(self) -> LoaderConfig:
+        engine, extra = _engine(), self._options
+        observer = self._state.metrics.observer
         batched = self.batch_sampler is not None
         is_iterable = isinstance(self.dataset, IterableDataset)
         auto_workers = isinstance(self.num_workers, options.AutoWorkers)
-        by_default = auto_workers and not (extra.schedule or is_iterable)
+        splits_by_default = auto_workers and not (extra.schedule or is_iterable)
         threads = 1 if is_iterable else extra.threads
+        rank = ranks.current()
         spec = FetchSpec(
             dataset=self.dataset,
             collate_fn=self.collate_fn,
@@ -205,80 +216,85 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             drop_last=self.drop_last,
             on_error=extra.on_error,
             max_errors=extra.max_errors,
-            by_sample=extra.schedule == "sample" or by_default,
+            by_sample=extra.schedule == "sample" or splits_by_default,
             threads=threads,
             cores=cores.available() / max(1, self.num_workers) if threads == "auto" else 1,
-            has_peers=ranks.current().total > 1,
+            has_peers=rank.total > 1,
             executor=extra.executor,
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
+            audit=extra.audit,
+            fast_images=extra.fast_images,
         )
-        sampler = self.batch_sampler if batched else self.sampler
-        sampling = engine.SamplerInfo(
-            sampler,
+        sampler = engine.SamplerInfo(
+            self.batch_sampler if batched else self.sampler,
             self.generator,
             batched=batched,
             stream=self.dataset if is_iterable else None,
-            baseline=self._record.keeper.baseline,
+            baseline=self._state.checkpointer.baseline,
         )
-        persistent = self.persistent_workers and self.num_workers > 0
-        workers, transform = int(self.num_workers), extra.batch_transform
-        return engine.Subject(spec, sampling, workers, auto_workers, persistent, transform)
-
-    def _settings(self) -> engine.Settings:
-        from stoker.engine import everything as engine
-
-        extra = self._options
-        pin = engine.staging.will_pin(self.pin_memory, self.pin_memory_device)
-        return engine.Settings(
-            **vars(self._subject()),
+        config: LoaderConfig = engine.LoaderConfig(
+            spec=spec,
+            sampler=sampler,
+            workers=int(self.num_workers),
+            auto_workers=auto_workers,
+            persistent=self.persistent_workers and self.num_workers > 0,
             prefetch=self.prefetch_factor or 0,
             in_order=self.in_order,
-            context=self.multiprocessing_context,
-            stage=engine.staging.stage_for(extra.device, pin=pin),
+            timeout=self.timeout,
+            multiprocessing_context=self.multiprocessing_context,
+            pin_memory=self.pin_memory,
+            pin_memory_device=self.pin_memory_device if self.pin_memory else "",
+            device=extra.device,
+            batch_transform=extra.batch_transform,
+            max_restarts=extra.max_restarts,
+            stall_warning=extra.stall_warning,
             memory_limit=None if extra.memory_limit is None else int(extra.memory_limit),
             progress=extra.progress,
-            limits=engine.Limits(self.timeout, extra.stall_warning, extra.max_restarts),
+            ranks=rank,
         )
+        return config
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch delivered. It loads with torch.load(weights_only=True).
+        """A checkpoint after the last batch delivered. It loads with torch.load(weights_only=True).
 
         It is empty for a DataPipe, and for a subclass that only wraps another loader.
         """
-        return self._record.keeper.save(self._subject()) if self._keeps_a_place() else {}
+        if not self._has_position():
+            return {}
+        return self._state.checkpointer.save(self._config(), torch_private.length_told(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iter() go on from there, and set the generators that the loader draws from.
+        """Make the next iter() resume from there, and set the RNG states that the loader uses.
 
         Raises ValueError, and changes nothing, if the state is damaged or does not fit.
         """
-        if not self._keeps_a_place() and state == {}:
+        if not self._has_position() and state == {}:
             return
-        subject, keeper = self._subject(), self._record.keeper
-        resumption = keeper.prepare(subject, state)
-        keeper.load(subject, resumption, state)
-        if subject.persistent:
+        config = self._config()
+        checkpoint = self._state.checkpointer.load(config, torch_private.length_told(self), state)
+        if config.persistent:
             self.close()
-        saved = resumption.state.shape
-        if subject.auto_workers and saved.workers and not subject.spec.by_sample:
-            self.num_workers = options.AutoWorkers(saved.workers)
+        saved_workers = checkpoint.signature.workers
+        if config.auto_workers and saved_workers and not config.spec.by_sample:
+            self.num_workers = options.AutoWorkers(saved_workers)
 
-    def _keeps_a_place(self) -> bool:
+    def _has_position(self) -> bool:
         made = "dataset" in vars(self) and "batch_sampler" in vars(self)
         return made and not options.is_left_to_torch(self.dataset)
 
     def stats(self) -> Stats:
         """A snapshot of what this loader has done."""
-        return self._record.stats()
+        metrics = self._state.metrics
+        metrics.read_worker_memory([p for each in self._state.iterators() for p in each._workers])
+        return metrics.stats()
 
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and iter() starts anew."""
-        for iterator in list(self._record.iterators):
+        for iterator in self._state.iterators():
             iterator._shutdown_workers()
         torch_private.forget_iterator(self)
-        self._record.free_slabs()
-        self._record.lessons.close()
-        self._record.event_loops.close()
+        self._state.resources.close()
+        _engine().stop_idle_thread()
 
     def __enter__(self: _Loader) -> _Loader:
         return self
@@ -287,10 +303,41 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.close()
 
 
+@functools.cache
+def _engine() -> Any:
+    """What a loader needs in order to load. Importing stoker leaves it to the first loader.
+
+    It is imported whole, and before any fork, so that neither an epoch nor a worker pays for it.
+    """
+    from stoker.checkpoint.sampler_state import SamplerInfo
+    from stoker.engine.config import LoaderConfig
+    from stoker.engine.iterator import LoaderIterator
+    from stoker.engine.loader_state import LoaderState
+    from stoker.engine.watchdog import stop_idle_thread
+
+    needed = LoaderConfig, LoaderIterator, LoaderState, SamplerInfo, stop_idle_thread
+    return types.SimpleNamespace(**{each.__name__: each for each in needed})
+
+
 def _is_ours(kind: type, name: str) -> bool:
     """A subclass that was written for torch may have a `device` or `schedule` of its own."""
     for subclass in kind.__mro__[: kind.__mro__.index(DataLoader)]:
         codes = [getattr(member, "__code__", None) for member in vars(subclass).values()]
-        if name in vars(subclass) or any(bytecode.assigns(code, name) for code in codes if code):
+        if name in vars(subclass) or any(_assigns(code, name) for code in codes if code):
             return False
     return True
+
+
+def _assigns(method: types.CodeType, attribute: str) -> bool:
+    """Whether a method sets this attribute of its `self`."""
+    if attribute not in method.co_names:
+        return False
+    steps = [step for step in dis.get_instructions(method) if step.opname != "EXTENDED_ARG"]
+    for before, step in itertools.pairwise(steps):
+        # Newer Pythons load two variables in one instruction.
+        loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        if (step.opname, step.argval) == ("STORE_ATTR", attribute) and loaded == method.co_varnames[
+            :1
+        ]:
+            return True
+    return False

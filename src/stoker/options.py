@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -20,6 +21,8 @@ _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 class Options(NamedTuple):
+    """The values of the arguments that stoker adds to torch's."""
+
     schedule: Literal["batch", "sample"] | None
     threads: Threads
     device: Any
@@ -32,9 +35,12 @@ class Options(NamedTuple):
     progress: bool
     executor: Executor
     audit: bool
+    fast_images: bool
 
 
 class _Rule(NamedTuple):
+    """The values that an argument takes, and the words for them."""
+
     accepts: str
     types: tuple[type, ...]
     allows: Callable[[Any], bool]
@@ -72,11 +78,15 @@ _RULES = {
         lambda value: value is None or 1 <= value < float("inf"),
     ),
     "progress": _Rule("True or False", (bool,), lambda value: True),
+    "fast_images": _Rule("True or False", (bool,), lambda value: True),
     "audit": _Rule("True or False", (bool,), lambda value: True),
     "executor": _Rule('"local" or "ray"', (str,), lambda value: value in ("local", "ray")),
 }
 # The values that an iterable dataset allows, where it does not allow all.
 _FOR_STREAMS = {"schedule": (None, "batch"), "threads": (1, "auto"), "executor": ("local",)}
+
+# A program that makes a loader for each step gives the same values each time.
+_checked_last: list[tuple[Any, ...]] = [(object(),)]
 
 defaults: dict[str, Any] = {}
 """Given to stoker.install(): values for loaders that give none, and a num_workers for all."""
@@ -102,6 +112,15 @@ def resolve(name: str, value: Any) -> Any:
     if name in _RULES:
         _check(name, _RULES[name], value)
     return value
+
+
+def resolve_all(given: Options) -> Options:
+    if all(map(operator.is_, given, _checked_last[0])):
+        return given
+    resolved = Options._make(map(resolve, given._fields, given))
+    if given.device is None and given.batch_transform is None:  # or they would be kept alive
+        _checked_last[0] = given
+    return resolved
 
 
 def _usable_device(value: Any) -> torch.device:
@@ -185,6 +204,8 @@ def with_defaults(init: _Init) -> _Init:
 
     @functools.wraps(init)
     def fill_in(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not defaults:
+            return init(self, *args, **kwargs)
         suited = defaults_for(args[0] if args else kwargs.get("dataset"))
         suited.pop("num_workers", None)
         init(self, *args, **{**suited, **kwargs})

@@ -9,6 +9,8 @@ from stoker.errors import show, show_bytes
 
 
 class SlowSample(NamedTuple):
+    """A sample's index, and how long it took to load."""
+
     index: Any
     seconds: float
 
@@ -46,6 +48,10 @@ class Stats:
     """The ten slowest samples, slowest first."""
     worker_memory: list[int] = field(default_factory=list)
     """The bytes private to each worker, as last read. Readings take at most 0.5% of the time."""
+    fast_image_share: float | None = None
+    """The share of image work, in pixels, that stoker's kernels did. None if there was none."""
+    fast_image_note: str = ""
+    """Why the kernels are off, or else the line that kept the most work off them."""
 
     def to_dict(self) -> dict[str, float | str]:
         """Flat numbers and strings, as experiment trackers take them."""
@@ -63,6 +69,7 @@ class Stats:
             "workers": self.workers,
             "threads": self.threads,
             "worker_memory": sum(self.worker_memory),
+            "fast_image_share": self.fast_image_share or 0.0,
             "start_method": self.start_method,
             "start_reason": self.start_reason,
         }
@@ -73,6 +80,10 @@ class Stats:
 
         slowest = (f"{show(index)} ({seconds * 1e3:.3g} ms)" for index, seconds in self.slowest[:5])
         memory = self.worker_memory
+        share = self.fast_image_share
+        images = self.fast_image_note
+        if share is not None:
+            images = f"{share:.0%} on the fast path. {images}"
         rows = {
             "Delivered": f"{self.batches:,} batches, {self.samples:,} samples in "
             f"{self.seconds:.2f} s: {self.rate:,.1f} samples/s",
@@ -82,6 +93,7 @@ class Stats:
             "Slowest": ", ".join(slowest),
             "Workers": f"{self.workers}, threads {self.threads}",
             "Start": f"{self.start_method}. {self.start_reason}",
+            "Images": images,
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
             "Faults": f"{self.restarts} restarts, {len(self.errors)} samples skipped or replaced",

@@ -1,6 +1,5 @@
 """BucketSampler and MixtureSampler in both loaders, with checkpoints that move between ranks."""
 
-import importlib.util
 import itertools
 from collections import Counter
 
@@ -14,10 +13,6 @@ from tests.support.resuming import stored
 LENGTHS = np.random.default_rng(0).lognormal(3, 0.6, 120).astype(int) + 1
 DATASET = range(len(LENGTHS))
 KINDS = ["count", "tokens", "mixture"]
-needs_shard_plans = pytest.mark.skipif(
-    importlib.util.find_spec("stoker.checkpoint.deals") is not None,
-    reason="checkpoints do not use a batch sampler's ShardPlan yet",
-)
 
 
 def options(kind, rank=0, ranks=1, lengths=LENGTHS, weights=(1, 2)):
@@ -76,7 +71,6 @@ def test_a_loader_resumes_exactly_from_any_step(kind):
         assert rest == expected[step:]
 
 
-@needs_shard_plans
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("stages", [(2, 3), (3, 1), (1, 4, 2), (4, 4, 5, 3)])
 def test_an_epoch_is_finished_on_other_numbers_of_ranks(kind, stages):
@@ -97,7 +91,6 @@ def test_an_epoch_is_finished_on_other_numbers_of_ranks(kind, stages):
     assert list(map(take, job)) == [take(loader) and take(loader) for loader in fresh]
 
 
-@needs_shard_plans
 def test_after_resharding_the_ranks_batches_still_cost_alike():
     lengths = np.random.default_rng(0).lognormal(4, 0.8, 4000).astype(int) + 1
 
@@ -114,7 +107,6 @@ def test_after_resharding_the_ranks_batches_still_cost_alike():
     assert costs.max(axis=0).sum() < 1.07 * costs.mean(axis=0).sum()
 
 
-@needs_shard_plans
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_lengths_or_weights_are_refused_within_an_epoch(kind):
     (loader,) = loaders(kind, 1)

@@ -215,7 +215,7 @@ def check_every_checkpoint(make_loader, *, epochs=3, every=1):
         seed_everything(99)
         loader = make_loader()
         loader.load_state_dict(state)
-        rest = train(loader, epochs, first=epoch + after_last)
+        rest = train(loader, epochs, first=state["epoch"])
         assert rest == whole[done:], f"checkpoint {number}, after {done} batches"
 
 

@@ -1,7 +1,7 @@
 """Comparisons between worker counts under schedule="sample"."""
 
 from stoker import DataLoader
-from stoker.scheduling.splitter import Splitter
+from stoker.scheduling.policies import SplitBatches
 from tests.support.compare import assert_same, record_run
 
 
@@ -11,7 +11,7 @@ def split_into(size, monkeypatch):
     def part_size(self, batch_size, workers):
         return min(size, batch_size) if self.splits else batch_size
 
-    monkeypatch.setattr(Splitter, "part_size", part_size)
+    monkeypatch.setattr(SplitBatches, "part_size", part_size)
 
 
 def run_by_sample(dataset, workers, epochs=(None,), seed=0, **options):

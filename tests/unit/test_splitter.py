@@ -1,11 +1,11 @@
 import itertools
 import math
 
-from stoker.scheduling.splitter import Splitter
+from stoker.scheduling.policies import SplitBatches
 
 
 def timed(cost):
-    splitter = Splitter()
+    splitter = SplitBatches()
     for _ in range(20 if cost is not None else 0):
         splitter.worked(10, 10 * cost)
     return splitter
@@ -70,7 +70,7 @@ def test_a_worker_gets_enough_to_last_through_a_step_and_little_while_the_loop_w
 def test_parts_grow_as_workers_crowd_the_cores():
     sizes = []
     for cores in (64, 2):
-        splitter = Splitter(cores)
+        splitter = SplitBatches(cores)
         splitter.worked(1, 0.005)
         sizes.append(splitter.part_size(256, 32))
     assert sizes[0] < sizes[1] < 256

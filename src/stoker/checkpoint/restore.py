@@ -1,4 +1,4 @@
-"""Fits a state to the loader that it is given to, which may have other ranks or workers."""
+"""Fits a checkpoint to the loader that it is given to, which may have other ranks or workers."""
 
 from __future__ import annotations
 
@@ -6,26 +6,33 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from stoker.checkpoint import deals
 from stoker.checkpoint.sampler_state import SamplerInfo
-from stoker.checkpoint.state import Deal, LoaderSignature, RngStates, SamplerPosition, State
+from stoker.checkpoint.state import (
+    Checkpoint,
+    LoaderSignature,
+    RngStates,
+    SamplerPosition,
+)
 from stoker.fetch import stateful
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import graph
 from stoker.safety.analysis import DatasetAnalysis
 from stoker.safety.rules import cursors
-from stoker.samplers import resharding
+from stoker.samplers.resharding import ShardPlan
+from stoker.worker.state import WorkerState
 
 _ADD_THE_PROTOCOL = (
     "To resume at once, give the dataset state_dict() and load_state_dict(state), which save and "
-    "restore its place."
+    "restore its position."
 )
 
 
 @dataclass
-class Resumption:
-    state: State
-    origins: dict[str, int]  # of this process's generators
+class ResumePlan:
+    """A checkpoint that has been fitted to the loader, for its next iter() to resume from."""
+
+    checkpoint: Checkpoint
+    initial_seeds: dict[str, int]  # of this process's generators
     discard: int = 0  # batches to load and throw away first
     warnings: list[str] = field(default_factory=list)
 
@@ -37,181 +44,215 @@ def _refuse(what: str, then: object, now: object, fix: str) -> NoReturn:
     )
 
 
-def _kind(shape: LoaderSignature) -> str:
-    return "iterable" if shape.is_stream else "map-style"
+def _kind(signature: LoaderSignature) -> str:
+    return "iterable" if signature.is_iterable else "map-style"
 
 
 def adapt(
-    state: State,
+    checkpoint: Checkpoint,
     now: LoaderSignature,
-    sampling: SamplerInfo,
-    origins: dict[str, int],
+    sampler: SamplerInfo,
+    initial_seeds: dict[str, int],
     *,
     keeps_workers: bool,
-) -> Resumption:
+) -> ResumePlan:
     """`keeps_workers`: the count was left to stoker, which then takes the state's."""
-    then = state.shape
+    then = checkpoint.signature
     if keeps_workers and then.workers:
         now = replace(now, workers=then.workers)
     other_rank = (then.rank, then.ranks) != (now.rank, now.ranks)
     same_data = "Load it into a loader of the same dataset."
-    if then.is_stream != now.is_stream:
+    if then.is_iterable != now.is_iterable:
         _refuse("the dataset", _kind(then), f"it {_kind(now)}", same_data)
-    if then.length != now.length and not (now.is_stream and other_rank):
+    # An IterableDataset's length is known only if it could be had without running its code.
+    is_comparable = not now.is_iterable or not (other_rank or None in (then.length, now.length))
+    if then.length != now.length and is_comparable:
         _refuse("a dataset of length", then.length, f"one of length {now.length}", same_data)
-    resumption = Resumption(state, origins)
+    plan = ResumePlan(checkpoint, initial_seeds)
     if then.subset != now.subset and not other_rank:
-        resumption.warnings.append(
+        plan.warnings.append(
             "This state was saved with another Subset of the same length, so samples may be lost "
             "or repeated, or come from the other side of a split. Give random_split a seeded "
             "generator=."
         )
     batching = [(one.ranks, one.batch_size, one.drop_last) for one in (then, now)]
-    if state.had_the_last and batching[0] != batching[1]:
-        _end_epoch(state)
-    if state.within is not None:
-        _check_order(state, state.within, now, sampling)
+    if checkpoint.had_last_batch and batching[0] != batching[1]:
+        _end_epoch(checkpoint)
+    if checkpoint.mid_epoch is not None:
+        _check_order(checkpoint, checkpoint.mid_epoch, now, sampler)
     if other_rank:
-        _to_other_rank(resumption, now)
-    if state.within is not None and state.within.deal is not None:
-        _deal_anew(resumption, state.within.deal, now, sampling)
+        _to_other_rank(plan, now)
+    if checkpoint.mid_epoch is not None and checkpoint.mid_epoch.shard_plan is not None:
+        _reshard(plan, checkpoint.mid_epoch.shard_plan, now, sampler)
     other_workers = then.by_sample != now.by_sample or then.workers != now.workers
     if other_workers and not (then.by_sample and now.by_sample):
-        drew = any(loading.draws for loading in state.loadings) or not state.loadings
-        if state.within is not None and drew and not other_rank:
-            resumption.warnings.append(
+        drew = (
+            any(state.rng_states for state in checkpoint.worker_states)
+            or not checkpoint.worker_states
+        )
+        if checkpoint.mid_epoch is not None and drew and not other_rank:
+            plan.warnings.append(
                 f"This state was saved with num_workers={then.workers}. Each remaining sample "
                 "still comes once, but with other random draws. Under schedule='sample' the "
                 "number of workers may change freely."
             )
-        reseed(state, now.rank)
-    return resumption
+        reseed(checkpoint, now.rank)
+    return plan
 
 
-def _end_epoch(state: State) -> None:
+def _end_epoch(checkpoint: Checkpoint) -> None:
     """That pass cannot be run to its end under other settings, and has nothing more to give."""
-    deal = state.within and state.within.deal
-    epochs = {(0, "epoch"): deal.epoch + 1, (0, "seed"): deal.seed} if deal else {}
-    state.opening = replace(state.opening, epochs=epochs, states={}, orders={})
-    state.epoch, state.batches, state.within, state.had_the_last = state.epoch + 1, 0, None, False
-    state.base_seed, state.loadings, state.turn = None, [], 0
+    shard_plan = checkpoint.mid_epoch and checkpoint.mid_epoch.shard_plan
+    counters = (
+        {(0, "epoch"): shard_plan.epoch + 1, (0, "seed"): shard_plan.seed} if shard_plan else {}
+    )
+    checkpoint.sampler_start = replace(
+        checkpoint.sampler_start, counters=counters, state_dicts={}, shuffled_lists={}
+    )
+    checkpoint.epoch, checkpoint.batches, checkpoint.mid_epoch, checkpoint.had_last_batch = (
+        checkpoint.epoch + 1,
+        0,
+        None,
+        False,
+    )
+    checkpoint.base_seed, checkpoint.worker_states, checkpoint.next_worker = None, [], 0
 
 
 def _check_order(
-    state: State, within: SamplerPosition, now: LoaderSignature, sampling: SamplerInfo
+    checkpoint: Checkpoint, mid_epoch: SamplerPosition, now: LoaderSignature, sampler: SamplerInfo
 ) -> None:
-    then, deal = state.shape, within.deal
+    then, shard_plan = checkpoint.signature, mid_epoch.shard_plan
     fix = (
         "Within an epoch, samples would be lost or repeated. Use the same setting until the "
         "epoch ends."
     )
-    if then.sampler != now.sampler or (deal is not None and not sampling.can_deal):
+    if then.sampler != now.sampler or (shard_plan is not None and not sampler.can_reshard):
         _refuse("a sampler of type", then.sampler, f"a {now.sampler} (or other wrappers)", fix)
-    if deal is not None:
-        for name, value in sampling.core._shape().items():
-            if deal.settings.get(name) != value:
-                _refuse(f"the sampler's {name} at", deal.settings.get(name), value, fix)
+    if shard_plan is not None:
+        for name, value in sampler.core._shape().items():
+            if shard_plan.settings.get(name) != value:
+                _refuse(f"the sampler's {name} at", shard_plan.settings.get(name), value, fix)
         return
-    names = ["batch_size", "drop_last", *(["workers"] if now.is_stream else [])]
+    names = ["batch_size", "drop_last", *(["workers"] if now.is_iterable else [])]
     for name in names:
         if getattr(then, name) != getattr(now, name):
             shown = "num_workers" if name == "workers" else name
             _refuse(shown, getattr(then, name), getattr(now, name), fix)
-    may_split = now.is_stream or not sampling.is_known or sampling.split() is not None
+    may_split = now.is_iterable or not sampler.is_known or sampler.split() is not None
     if then.ranks != now.ranks and may_split:
-        elastic = "" if now.is_stream else " With stoker.DistributedSampler the number may change."
+        elastic = (
+            "" if now.is_iterable else " With stoker.DistributedSampler the number may change."
+        )
         _refuse("a number of ranks of", then.ranks, now.ranks, fix + elastic)
     if then.rank == now.rank and then.sampler_length != now.sampler_length:
         _refuse("a number of batches of", then.sampler_length, now.sampler_length, fix)
 
 
-def _to_other_rank(resumption: Resumption, now: LoaderSignature) -> None:
+def _to_other_rank(plan: ResumePlan, now: LoaderSignature) -> None:
     """Keep the position, and of the rest only what the ranks have in common."""
-    state = resumption.state
-    state.origins = {
+    checkpoint = plan.checkpoint
+    saved_rank = checkpoint.signature.rank
+    checkpoint.initial_seeds = {
         name: origin
-        for name, origin in state.origins.items()
-        if resumption.origins.get(name) == origin
+        for name, origin in checkpoint.initial_seeds.items()
+        if plan.initial_seeds.get(name) == origin
     }
 
-    def common(draws: RngStates | None) -> RngStates:
-        return {name: value for name, value in (draws or {}).items() if name in state.origins}
+    def common(rng_states: RngStates | None) -> RngStates:
+        return {
+            name: value
+            for name, value in (rng_states or {}).items()
+            if name in checkpoint.initial_seeds
+        }
 
-    state.draws, state.dataset_generators = common(state.draws), {}
-    state.opening = replace(state.opening, draws=common(state.opening.draws))
-    within = state.within
-    if state.opening.states or (within is not None and within.anchor is not None):
-        resumption.warnings.append(
-            f"This state is rank {state.shape.rank}'s, and holds its sampler's state_dict. That is "
+    checkpoint.rng_states, checkpoint.dataset_generators = common(checkpoint.rng_states), {}
+    checkpoint.sampler_start = replace(
+        checkpoint.sampler_start, rng_states=common(checkpoint.sampler_start.rng_states)
+    )
+    mid_epoch = checkpoint.mid_epoch
+    if checkpoint.sampler_start.state_dicts or (
+        mid_epoch is not None and mid_epoch.snapshot is not None
+    ):
+        plan.warnings.append(
+            f"This state is rank {saved_rank}'s, and holds its sampler's state_dict. That is "
             "right for this rank only if every rank's sampler has the same state at the start of "
             "an epoch. Otherwise give each rank the state that it saved."
         )
-    if within is None:
-        reseed(state, now.rank)
-    elif now.is_stream:
-        resumption.discard, state.batches, state.turn = state.batches, 0, 0
-        state.within, state.loadings = SamplerPosition(), []
-        resumption.warnings.append(
-            f"This state is rank {state.shape.rank}'s, so this rank's stream is fast-forwarded: "
-            f"its first {resumption.discard} batches are loaded again and thrown away. To resume "
+    if mid_epoch is None:
+        reseed(checkpoint, now.rank)
+    elif now.is_iterable:
+        plan.discard, checkpoint.batches, checkpoint.next_worker = checkpoint.batches, 0, 0
+        checkpoint.mid_epoch, checkpoint.worker_states = SamplerPosition(), []
+        plan.warnings.append(
+            f"This state is rank {saved_rank}'s, so this rank's stream is fast-forwarded: "
+            f"its first {plan.discard} batches are loaded again and thrown away. To resume "
             "at once, give each rank the state that it saved."
         )
     else:
-        _forget_pending(resumption, within)
-        within.first_draws, within.first_keys = common(within.first_draws), None
+        _forget_pending(plan, mid_epoch)
+        mid_epoch.first_rng_states, mid_epoch.first_digest = (
+            common(mid_epoch.first_rng_states),
+            None,
+        )
         if not now.by_sample:
-            reseed(state, now.rank)
+            reseed(checkpoint, now.rank)
 
 
-def _forget_pending(resumption: Resumption, within: SamplerPosition) -> None:
-    oldest = min(within.pending, default=within.given)
-    if within.given - oldest != len(within.pending):
-        resumption.warnings.append(
+def _forget_pending(plan: ResumePlan, mid_epoch: SamplerPosition) -> None:
+    oldest = mid_epoch.delivered
+    if mid_epoch.requested - oldest != len(mid_epoch.pending):
+        plan.warnings.append(
             "With in_order=False, a state does not tell which batches the other ranks have "
             "delivered, so a few may be lost or repeated. Give each rank the state that it saved."
         )
-    within.next_place = within.pending.get(oldest, (within.next_place, None))[0]
-    within.given, within.pending, within.ended, within.anchor = oldest, {}, False, None
-    within.pulled = oldest
+    mid_epoch.next_offset = mid_epoch.pending.get(oldest, (mid_epoch.next_offset, None))[0]
+    mid_epoch.requested = mid_epoch.pulled = oldest
+    mid_epoch.pending = {}
+    mid_epoch.ended = False
+    mid_epoch.snapshot = None
 
 
-def _deal_anew(
-    resumption: Resumption, deal: Deal, now: LoaderSignature, sampling: SamplerInfo
+def _reshard(
+    plan: ResumePlan, shard_plan: ShardPlan, now: LoaderSignature, sampler: SamplerInfo
 ) -> None:
-    state, core = resumption.state, sampling.core
-    then, within = state.shape, state.within
-    assert within is not None
+    checkpoint, core = plan.checkpoint, sampler.core
+    then, mid_epoch = checkpoint.signature, checkpoint.mid_epoch
+    assert mid_epoch is not None
     if (then.ranks, then.batch_size, then.drop_last) == (now.ranks, now.batch_size, now.drop_last):
         return
-    _forget_pending(resumption, within)
-    before = deals.batching_of(core, then.batch_size, then.drop_last)
-    rest = [
-        (rank, start, max(start, min(stop, core._length_to_deal(deal.ranks, rank))))
-        for rank, start, stop in resharding.remaining(
-            deals.hands_of(core, deal), before, within.given
-        )
-    ]
-    batching = deals.batching_of(core, now.batch_size, now.drop_last)
-    deal.hands, within.given = resharding.reshard(rest, now.ranks, batching), 0
-    within.pulled = 0
+    _forget_pending(plan, mid_epoch)
+    before = then.batch_size, then.drop_last
+    mid_epoch.shard_plan = core._reshard(shard_plan, mid_epoch.requested, before, sampler.batching)
+    mid_epoch.requested = mid_epoch.pulled = 0
 
 
-def reseed(state: State, rank: int) -> None:
-    """Workers cannot go on from where others were, and must not repeat the epoch's first draws."""
-    state.loadings, state.turn = [], 0
-    if state.base_seed is not None:
-        text = f"{state.base_seed}/{state.epoch}/{state.batches}/{rank}"
-        state.base_seed = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+def reseed(checkpoint: Checkpoint, rank: int) -> None:
+    """Workers cannot resume from where others were, and must not repeat the epoch's first draws."""
+    checkpoint.worker_states, checkpoint.next_worker = [], 0
+    if checkpoint.base_seed is not None:
+        text = f"{checkpoint.base_seed}/{checkpoint.epoch}/{checkpoint.batches}/{rank}"
+        checkpoint.base_seed = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
-def caveats(resumption: Resumption, spec: FetchSpec) -> list[str]:
-    state = resumption.state
-    if state.within is None or not state.batches:
+def caveats(checkpoint: Checkpoint, spec: FetchSpec) -> list[str]:
+    """The ways in which resuming from here is known not to be exact."""
+    if checkpoint.unsaved:
+        return [
+            f"The sampler keeps its position in an iterator ({', '.join(checkpoint.unsaved)}), "
+            "which a checkpoint cannot hold, so it starts again and earlier samples may be "
+            "repeated. Give the sampler state_dict() and load_state_dict(state)."
+        ]
+    if checkpoint.mid_epoch is None or not checkpoint.batches:
         return []
     if spec.is_iterable:
-        unsaved = sum(one.drawn for one in state.loadings if one.snapshot_drawn is None)
+        streams = [state.stream for state in checkpoint.worker_states]
+        unsaved = sum(
+            stream.consumed
+            for stream in streams
+            if stream.snapshot is None or stream.snapshot.consumed is None
+        )
         message = (
-            f"The iterable dataset has no state_dict that holds its place, so it is "
+            f"The iterable dataset has no state_dict that holds its position, so it is "
             f"fast-forwarded: its first {unsaved} "
             "samples are read again and thrown away, which is right only if it gives them in the "
             f"same order. {_ADD_THE_PROTOCOL}"
@@ -223,10 +264,25 @@ def caveats(resumption: Resumption, spec: FetchSpec) -> list[str]:
             "are. Save and load the rest yourself."
         ]
     with graph.best_effort():
-        if cursors.steps_through_something(DatasetAnalysis(spec)):
+        if spec.audit and cursors.steps_through_something(DatasetAnalysis(spec)):
             return [
                 '__getitem__ takes "the next record" whatever its index, and a checkpoint cannot '
                 "bring that cursor back: records will be repeated. Read the record that the "
                 "index names."
             ]
+    return []
+
+
+def worker_states(checkpoint: Checkpoint | None, workers: int) -> list[WorkerState]:
+    """For as many workers as did start, which the dataset may have kept below what was asked."""
+    if checkpoint is None:
+        return []
+    if checkpoint.workers == workers:
+        return list(checkpoint.worker_states)
+    if checkpoint.signature.is_iterable and checkpoint.mid_epoch and checkpoint.batches:
+        raise RuntimeError(
+            f"The checkpoint was saved while {checkpoint.workers} workers read the dataset, but "
+            f"{workers} can start now, so samples would be lost or repeated. Start the epoch "
+            "again with a new loader, without load_state_dict()."
+        )
     return []

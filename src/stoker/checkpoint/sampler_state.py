@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import operator
 import pickle
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from stoker.checkpoint.state import RngStates, SamplerStartState
 from stoker.fetch import rng_state, stateful
 from stoker.samplers import ranks
 from stoker.samplers.base import RankSampler
+from stoker.samplers.resharding import ShardPlan
 
 _WRAPPED = ("batch_sampler", "_batch_sampler", "sampler", "_sampler")
 _RANK_NAMES = (("rank", "num_replicas"), ("rank", "world_size"), ("process_index", "num_processes"))
@@ -29,6 +30,7 @@ _MAX_DEPTH = 8
 _HEAD = 64
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _TORCHS = (*_SHUFFLING, data.SequentialSampler, data.DistributedSampler, list, tuple, range)
+_PLAIN = (data.RandomSampler, data.SequentialSampler)
 _TORCH = "<torch>"
 
 
@@ -53,27 +55,40 @@ def _chain(sampler: Any) -> list[Any]:
 
 
 class SamplerInfo:
+    """A loader's sampler with its wrappers, and access to all of their state that can be seen."""
+
     def __init__(
         self, sampler: Any, generator: Any, *, batched: bool, stream: Any, baseline: dict[Any, Any]
     ) -> None:
-        """`sampler` is the batch sampler, if there is batching.
+        """`sampler` is the batch sampler, if there is batching. `stream` is an IterableDataset.
 
         `baseline` is the loader's, and keeps the sampler's attributes as they were first seen.
         """
-        is_iterable, self._baseline = stream is not None, baseline
-        self.sampler, self.generator = sampler, generator
-        self.batched, self.is_iterable = batched, is_iterable
+        self._baseline = baseline
+        self.sampler = sampler
+        self.generator = generator
+        self.batched = batched
+        self.is_iterable = stream is not None
         self.batches_core = batched and type(sampler) is data.BatchSampler
-        self.core = sampler.sampler if self.batches_core else sampler
-        self.chain = [] if is_iterable else _chain(sampler)
-        self._counting = [stream] if is_iterable else self.chain
+        core = self.core = sampler.sampler if self.batches_core else sampler
         by_key = self.batches_core or not batched
-        own_order = isinstance(self.core, RankSampler) and (
-            type(self.core).__iter__.__module__.startswith("stoker.")
+        self.is_plain = by_key and type(core) in _PLAIN
+        """It is torch's, and has no state but its generator."""
+        if self.is_iterable:
+            self.chain = []
+            self._counter_owners = [stream]
+        elif self.is_plain:
+            self.chain = [core, sampler] if self.batches_core else [core]
+            self._counter_owners = []
+        else:
+            self.chain = self._counter_owners = _chain(sampler)
+        self.can_reshard = (
+            isinstance(core, RankSampler)
+            and type(core).__iter__.__module__.startswith("stoker.")
+            and (not self.batches_core if core._gives_batches else by_key)
         )
-        self.can_deal = by_key and own_order
-        # These give the same order again from the same seeds, however they are interrupted.
-        self.is_known = is_iterable or self.can_deal or (by_key and type(self.core) in _TORCHS)
+        self.is_known = self.is_iterable or self.can_reshard or (by_key and type(core) in _TORCHS)
+        """It gives the same order again from the same seeds, however it is interrupted."""
 
     @property
     def name(self) -> str:
@@ -89,13 +104,31 @@ class SamplerInfo:
     def drop_last(self) -> bool:
         return self.batched and bool(_attributes(self.sampler).get("drop_last"))
 
+    @property
+    def batching(self) -> tuple[int | None, bool]:
+        return self.batch_size, self.drop_last
+
+    def has_batches_left(self, plan: ShardPlan, delivered: int) -> bool:
+        """On any rank."""
+        return bool(delivered < self.core._count_batches(plan, self.batching))
+
+    def unsaved_iterators(self) -> list[str]:
+        """The attributes in which a sampler with no state_dict reads on from pass to pass."""
+        return [
+            f"{type(member).__name__}.{name}"
+            for member in (() if self.is_known else self.chain)
+            if not stateful.is_stateful(member)
+            for name, value in _attributes(member).items()
+            if isinstance(value, Iterator) and value not in self.chain and not _is_used_up(value)
+        ]
+
     def all_keys(self) -> Sequence[Any] | None:
         """Every key that it can give, where that is known and cheap to send."""
         core, kind = self.core, type(self.core)
         if kind in (data.RandomSampler, data.SequentialSampler):
             return range(len(core.data_source))
         if isinstance(core, RankSampler) and kind.__module__.startswith("stoker."):
-            return range(core._shape()["records"])
+            return core._all_indices()
         if kind is data.DistributedSampler:
             return range(len(core.dataset))
         if kind is data.SubsetRandomSampler and isinstance(core.indices, range):
@@ -120,43 +153,48 @@ class SamplerInfo:
             found = {_TORCH: found[_TORCH]} if shuffles or self.generator is None else {}
         if self.generator is not None:
             found["generator"] = self.generator
+        if self.is_plain:
+            own = getattr(self.core, "generator", None)
+            if own is not None and own is not self.generator:
+                found["sampler 0.generator"] = own
+            return found
         for depth, member in enumerate(self.chain):
             for name, value in _attributes(member).items():
                 if rng_state.is_generator(value) and value is not self.generator:
                     found[f"sampler {depth}.{name}"] = value
         return found
 
-    def draws(self, *, all_globals: bool = False) -> RngStates:
+    def rng_states(self, *, all_globals: bool = False) -> RngStates:
         generators = self.generators(all_globals=all_globals)
         return {name: rng_state.get_state(found) for name, found in generators.items()}
 
-    def set_draws(self, draws: RngStates) -> None:
+    def set_rng_states(self, rng_states: RngStates) -> None:
         for name, generator in self.generators(all_globals=True).items():
-            if name in draws:
-                rng_state.set_state(generator, draws[name])
+            if name in rng_states:
+                rng_state.set_state(generator, rng_states[name])
 
-    def origins(self) -> dict[str, int]:
+    def initial_seeds(self) -> dict[str, int]:
         """Equal on ranks that are seeded alike, until the sampler's generators are drawn from."""
         globals_ = rng_state.global_generators()
         return {
-            name: _origin(torch.default_generator if name in globals_ else generator)
+            name: _initial_seed(torch.default_generator if name in globals_ else generator)
             for name, generator in self.generators(all_globals=True).items()
         }
 
-    def epochs(self) -> dict[tuple[int, str], int]:
+    def counters(self) -> dict[tuple[int, str], int]:
         found = {}
-        for depth, member in enumerate(self._counting):
+        for depth, member in enumerate(self._counter_owners):
             if isinstance(member, RankSampler):
                 found[depth, "epoch"], found[depth, "seed"] = member._upcoming()[0], member.seed
                 continue
             for name, value in _attributes(member).items():
                 if type(value) is int and (
-                    _EPOCH.fullmatch(name) or self._moves(depth, name, value)
+                    _EPOCH.fullmatch(name) or self._changes(depth, name, value)
                 ):
                     found[depth, name] = value
         return found
 
-    def _moves(self, depth: int, name: str, now: object) -> bool:
+    def _changes(self, depth: int, name: str, now: object) -> bool:
         """Whether a sampler with no state_dict changes this from pass to pass."""
         if self.is_known or stateful.is_stateful(self.chain[depth]):
             return False
@@ -164,45 +202,60 @@ class SamplerInfo:
             self._baseline[depth, name] = None
         return self._baseline[depth, name] is None
 
-    def _orders(self) -> dict[tuple[int, str], Any]:
+    def _shuffled_lists(self) -> dict[tuple[int, str], Any]:
         """Lists that a sampler shuffles in place."""
         found = {}
         for depth, member in enumerate(() if self.is_known else self.chain):
             for name, value in _attributes(member).items():
-                if type(value) in (list, np.ndarray) and self._moves(depth, name, _head(value)):
+                if type(value) in (list, np.ndarray) and self._changes(depth, name, _head(value)):
                     with contextlib.suppress(Exception):  # it may hold anything
                         if json_codec.storable(value[:_HEAD]) is not None:
                             found[depth, name] = copy_of(value)
         return found
 
-    def set_orders(self, orders: dict[tuple[int, str], Any]) -> None:
+    def set_shuffled_lists(self, shuffled_lists: dict[tuple[int, str], Any]) -> None:
         """Not where the list holds other indices here, as another rank's would."""
-        self._orders()
-        for (depth, name), saved in orders.items():
+        self._shuffled_lists()
+        for (depth, name), saved in shuffled_lists.items():
             own: Any = _attributes(self.chain[depth]).get(name) if depth < len(self.chain) else None
             if type(own) is type(saved) and (not len(own) or _contents(own) == _contents(saved)):
-                setattr(self.chain[depth], name, copy.deepcopy(saved))
+                setattr(self.chain[depth], name, copy_of(saved))
 
-    def set_epochs(self, epochs: dict[tuple[int, str], int]) -> None:
-        self.epochs()  # for the baseline
-        for (depth, name), value in epochs.items():
-            member = self._counting[depth] if depth < len(self._counting) else None
+    def set_counters(self, counters: dict[tuple[int, str], int]) -> None:
+        self.counters()  # for the baseline
+        for (depth, name), value in counters.items():
+            member = self._counter_owners[depth] if depth < len(self._counter_owners) else None
             if isinstance(member, RankSampler) and name == "epoch":
                 member._move_to(value, 0)
             elif name in _attributes(member):
                 setattr(member, name, value)
 
-    def opening(self) -> SamplerStartState:
-        states = {}
+    def start_state(self) -> SamplerStartState:
+        if self.is_plain:
+            return SamplerStartState({}, {}, self.rng_states(), {})
+        state_dicts = {}
         for depth, member in enumerate(() if self.is_known else self.chain):
             if not isinstance(member, RankSampler) and stateful.is_stateful(member):
                 with contextlib.suppress(Exception):  # many have no state before their first pass
-                    states[depth] = copy_of(stateful.snapshot(member).own)
-        return SamplerStartState(self.epochs(), states, self.draws(), self._orders())
+                    state_dicts[depth] = copy_of(stateful.snapshot(member).own)
+        return SamplerStartState(
+            self.counters(), state_dicts, self.rng_states(), self._shuffled_lists()
+        )
 
-    def load_states(self, states: dict[int, list[Any]]) -> None:
+    def load_state_dicts(self, state_dicts: dict[int, list[Any]]) -> None:
         for depth, member in enumerate(self.chain):
-            stateful.load(member, copy.deepcopy(states.get(depth, [])))
+            stateful.load(member, copy_of(state_dicts.get(depth, [])))
+
+
+def _is_used_up(iterator: Iterator[Any]) -> bool:
+    return getattr(iterator, "gi_frame", True) is None or not operator.length_hint(iterator, 1)
+
+
+def digest(keys: Any) -> int | None:
+    """Equal for equal keys in any process. None if they hold objects or sets."""
+    encoder = json_codec.Encoder()
+    text = ascii(encoder.encode(keys))
+    return None if encoder.objects or "set'" in text else zlib.crc32(text.encode())
 
 
 def _head(items: Any) -> object:
@@ -217,7 +270,7 @@ def _contents(items: Any) -> Counter[str]:
     return Counter(repr(part) for inner in parts for part in inner)
 
 
-def _origin(generator: Any) -> int:
+def _initial_seed(generator: Any) -> int:
     if isinstance(generator, torch.Generator):
         return generator.initial_seed()
     return zlib.crc32(pickle.dumps(rng_state.get_state(generator)))

@@ -1,20 +1,22 @@
-"""What a checkpoint holds. The names of these fields are the format: see docs/resume.md."""
+"""What a checkpoint holds. `format_v1` has the keys that it is stored under."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.samplers.resharding import RankShard
+from stoker.samplers.resharding import ShardPlan
+from stoker.worker.state import WorkerState
 
-RngStates = dict[str, Any]  # by name, the state of a generator
+RngStates = dict[str, Any]  # by the generator's name
+SamplerAttribute = tuple[int, str]  # its owner's depth, counted from the innermost, and its name
 
 
 @dataclass
 class LoaderSignature:
-    """The loader that saved it."""
+    """The settings of the loader that saved a checkpoint, as far as they decide its batches."""
 
-    is_stream: bool
+    is_iterable: bool
     length: int | None
     subset: int | None  # a digest of its indices
     sampler: str
@@ -28,70 +30,53 @@ class LoaderSignature:
 
 
 @dataclass
-class Deal:
-    """An epoch of one of stoker's samplers."""
-
-    seed: int
-    epoch: int
-    offset: int  # in each rank's order, if the sampler itself was resumed
-    ranks: int  # that began the epoch
-    settings: dict[str, int]
-    hands: list[RankShard] | None = None  # each rank's, once the epoch has been dealt anew
-
-
-@dataclass
 class SamplerStartState:
-    """The sampler before a pass. Its wrappers count from the innermost."""
+    """The sampler and its wrappers before a pass."""
 
-    epochs: dict[tuple[int, str], int]  # and other counters that have moved
-    states: dict[int, list[Any]]
-    draws: RngStates
-    orders: dict[tuple[int, str], Any]  # lists that it shuffles in place
+    counters: dict[SamplerAttribute, int]  # epochs, and other integers that have changed
+    state_dicts: dict[int, list[Any]]
+    rng_states: RngStates
+    shuffled_lists: dict[SamplerAttribute, Any]  # that it shuffles in place
 
 
 @dataclass
 class SamplerPosition:
     """The sampler within a pass. Batches are numbered from 0, in its order."""
 
-    first_draws: RngStates | None = None  # before the first batch was pulled
-    first_keys: int | None = None  # a digest of that batch
+    first_rng_states: RngStates | None = None  # before the first batch was pulled
+    first_digest: int | None = None  # of that batch's keys
     pulled: int = 0
-    given: int = 0  # to be loaded; the rest were only looked at
+    requested: int = 0  # to be loaded; the rest were only looked at
     ended: bool = False
-    next_place: int = 0
-    pending: dict[int, tuple[int, Any]] = field(default_factory=dict)  # place, and keys or None
-    anchor: tuple[int, list[Any], list[Any]] | None = None  # batches given, and a Snapshot
-    deal: Deal | None = None
+    next_offset: int = 0
+    # Requested and not delivered: each batch's offset, and its keys unless they can be replayed.
+    pending: dict[int, tuple[int, Any]] = field(default_factory=dict)
+    # A count of batches, then the state_dicts of the sampler and its iterator after that many.
+    snapshot: tuple[int, list[Any], list[Any]] | None = None
+    shard_plan: ShardPlan | None = None  # for one of stoker's samplers
+
+    @property
+    def delivered(self) -> int:
+        """The batches before the oldest that is pending."""
+        return min(self.pending, default=self.requested)
 
 
 @dataclass
-class Loading:
-    """One worker, or the training process, as of its last batch that was delivered."""
+class Checkpoint:
+    """A loader's position after the last batch that its loop received."""
 
-    draws: RngStates = field(default_factory=dict)
-    late_generators: dict[str, Any] = field(default_factory=dict)
-    drawn: int = 0  # samples, from its stream
-    batches: int = 0  # made of those
-    snapshot: tuple[list[Any], list[Any]] | None = None
-    snapshot_drawn: int | None = None  # None: it is from an earlier epoch
-    snapshot_ended: bool = False
-    snapshot_runs_out: bool = False  # that epoch went on to the stream's end
-    snapshot_shufflers: RngStates = field(default_factory=dict)
-    snapshot_draws: RngStates = field(default_factory=dict)  # or those at the epoch's start
-
-
-@dataclass
-class State:
-    shape: LoaderSignature
-    epoch: int
+    signature: LoaderSignature
+    epoch: int  # counts every iter(), as seeds do
     batches: int
-    opening: SamplerStartState
-    within: SamplerPosition | None  # None: between epochs
+    sampler_start: SamplerStartState
+    mid_epoch: SamplerPosition | None  # None: between epochs
     base_seed: int | None
-    draws: RngStates
-    origins: dict[str, int]  # tell whether another rank's generators were seeded alike
+    rng_states: RngStates
+    initial_seeds: dict[str, int]  # tell whether another rank's generators were seeded alike
     dataset_generators: dict[str, Any]
     workers: int  # that loaded; 0 for the training process
-    loadings: list[Loading]
-    turn: int  # the worker whose batch is next
-    had_the_last: bool = False  # as far as lengths tell, though the pass has not met its end
+    worker_states: list[WorkerState]
+    next_worker: int  # whose batch is next
+    had_last_batch: bool = False  # as far as lengths tell, though the pass has not met its end
+    peeks: int = 0  # of the epochs counted, those that were only a look at one batch
+    unsaved: list[str] = field(default_factory=list)  # the sampler's iterators that are not in here

@@ -7,10 +7,10 @@ taken at an epoch's end. So the states are held back until the first step after 
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from typing import Any
 
+from stoker.compat import torch_private
 from stoker.compat.patching import Original, after_import, is_stokers, wrap
 from stoker.errors import warn
 
@@ -58,7 +58,11 @@ def _fetch(fetch: Original, fetcher: Any) -> Any:
         fetcher._stoker_states_before = [
             loader.state_dict() for loader in combined.flattened if is_stokers(loader)
         ]
-    return fetch(fetcher)
+    try:
+        return fetch(fetcher)
+    finally:
+        for loader in filter(is_stokers, combined.flattened):
+            loader._state.checkpointer.forget_peek()  # Lightning trains on all that it fetches
 
 
 def _save(save: Original, loop: Any) -> Any:
@@ -79,13 +83,8 @@ def _save(save: Original, loop: Any) -> Any:
 
 def _state_after_epoch(loader: Any) -> Any:
     """Lightning counts batches and never asks for one more, so the loader sees no end."""
-    keeper = loader._record.keeper
-    mark = keeper.bookmark
-    keeper.bookmark = mark and dataclasses.replace(mark, finished=True)
-    try:
-        return loader.state_dict()
-    finally:
-        keeper.bookmark = mark
+    length = torch_private.length_told(loader)
+    return loader._state.checkpointer.save(loader._config(), length, epoch_is_over=True)
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -128,8 +127,8 @@ def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
 
 
 def _load_between_epochs(combined: Any, states: list[Any]) -> None:
-    samplings = [loader._subject().sampling for loader in combined.flattened]
-    set_already = [sampling.epochs() for sampling in samplings]
+    samplers = [loader._config().sampler for loader in combined.flattened]
+    set_already = [sampler.counters() for sampler in samplers]
     try:
         combined._load_state_dicts(states)
     except (ValueError, RuntimeError) as error:
@@ -142,8 +141,8 @@ def _load_between_epochs(combined: Any, states: list[Any]) -> None:
     for loader, state in zip(combined.flattened, states, strict=True):
         if state.get("batches"):  # its epoch was stopped early, and Lightning does not go back
             iter(loader)
-    for sampling, epochs in zip(samplings, set_already, strict=True):
-        loaded = sampling.epochs()
-        sampling.set_epochs(
+    for sampler, epochs in zip(samplers, set_already, strict=True):
+        loaded = sampler.counters()
+        sampler.set_counters(
             {key: at for key, at in epochs.items() if key[1] != "seed" and at > loaded.get(key, 0)}
         )

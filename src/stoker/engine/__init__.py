@@ -1,1 +1,1 @@
-"""One epoch after another: keys from the sampler, batches from workers or from this process."""
+"""The loader in the training process: indices from the sampler, and batches to the loop."""

@@ -1,21 +1,155 @@
-"""Warnings for what is legal, but almost always a mistake. Each is given once per loader."""
+"""Warnings for what is legal, but almost always a mistake, and the limit on dropped samples."""
 
 from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 
 from torch.utils.data import DistributedSampler
 
 from stoker.checkpoint.sampler_state import SamplerInfo
-from stoker.engine.loader_state import Record
-from stoker.fetch.spec import FetchSpec, length_of
+from stoker.engine.config import LoaderConfig
+from stoker.engine.index_stream import IndexStream
+from stoker.engine.loader_state import LoaderState, Warnings
+from stoker.errors import Kind, show
+from stoker.fetch.spec import Dropped, FetchSpec
 from stoker.safety.changes import Fingerprint
 from stoker.safety.monitor import WorkerReport
 from stoker.safety.rules import SPLIT_BY_WORKER
 from stoker.samplers import ranks
 from stoker.samplers.base import RankSampler
 from stoker.scheduling.repeats import Repeats
+from stoker.scheduling.request import BatchRequest
+
+STATE_WITHOUT_POSITION: tuple[Kind, str] = (
+    "checkpoint",
+    "The iterable dataset's state_dict() is the same after one more batch as it was in the "
+    "checkpoint, so it does not hold the dataset's exact position, and samples from before the "
+    "checkpoint are probably being repeated. Add the position to its state.",
+)
+
+
+class ErrorCounter:
+    """The count of samples that on_error has dropped in one epoch, which max_errors limits."""
+
+    def __init__(self, spec: FetchSpec, state: LoaderState, indices: IndexStream) -> None:
+        self._spec = spec
+        self._state = state
+        self._indices = indices
+        self._count = 0
+        self._pass = 0
+        self._has_warned = False
+
+    def count(self, dropped: Sequence[Dropped], request: BatchRequest | None) -> None:
+        spec = self._spec
+        if request is not None and (now := self._indices.pass_number(request)) > self._pass:
+            self._pass = now
+            self._count = 0
+        for key, failure in dropped:
+            self._count += 1
+            self._state.metrics.dropped(key)
+            if self._count > spec.max_errors:
+                raise failure.prefixed(
+                    f"Sample {show(key)} is one more than "
+                    f"max_errors={spec.max_errors} allows in an epoch. "
+                    "loader.stats().errors lists them.\n"
+                ).rebuild()
+            if not self._has_warned:
+                self._has_warned = True
+                done = "skipped" if spec.on_error == "skip" else "replaced"
+                self._state.warnings.warn(
+                    "error",
+                    f"Sample {show(key)} was {done}: {failure.summary}\nOthers in this epoch are "
+                    f"{done} without a warning, up to max_errors={spec.max_errors}. "
+                    "loader.stats().errors lists them.",
+                )
+
+
+def check_length(
+    spec: FetchSpec, consumed: list[int], length_told: int | None, warnings: Warnings
+) -> None:
+    if message := short_of_length(spec, sum(consumed), length_told):
+        warnings.warn_once("short", message)
+
+
+def short_of_length(spec: FetchSpec, consumed: int, length: int | None) -> str:
+    """`length` is what the dataset told len(loader): nothing else may ask it.
+
+    `consumed` includes the samples that drop_last left out.
+    """
+    if length is None or not spec.audit or hasattr(type(spec.dataset), "load_state_dict"):
+        return ""  # one that can resume by itself may rightly give only the rest
+    count = ranks.current().total
+    # len() may count the samples of all ranks, whose shards are seldom even.
+    expected = length if count == 1 else length // count * 3 // 4
+    gives_batches = not spec.batched and consumed <= (length + 1) // 2
+    if consumed >= expected or gives_batches:
+        return ""
+    return (
+        f"The iterable dataset ended after {consumed} samples, but its len() is {length}. Either "
+        "__len__ is wrong, or samples are dropped: check that the split between workers "
+        "covers the remainder, and that nothing ends the iteration early."
+    )
+
+
+def check_shuffle(sampler: SamplerInfo, indices: IndexStream, state: LoaderState) -> object:
+    """At an epoch's first batch, by when a wrapper has made its own call of set_epoch.
+
+    Returns what to remember if this epoch runs to its end. A peek proves nothing.
+    """
+    if sampler.is_plain:
+        return None
+    splitting = (one for one in reversed(sampler.chain) if isinstance(one, DistributedSampler))
+    found = next(splitting, None)
+    if isinstance(found, RankSampler):  # it moves on by itself
+        return None
+    shuffle, seed, epoch = (getattr(found, name, None) for name in ("shuffle", "seed", "epoch"))
+    if not shuffle or epoch is None:
+        return None
+    this_shuffle = seed, epoch, indices.first_digest
+    if this_shuffle == state.last_shuffle:
+        state.warnings.warn_once(
+            "set_epoch",
+            f"The DistributedSampler is still at epoch {epoch}, so it repeats the last "
+            "epoch's order. Call sampler.set_epoch(epoch) before each epoch.",
+        )
+    return this_shuffle
+
+
+def check_split(sampler: SamplerInfo, warnings: Warnings) -> None:
+    """In a job of several ranks. A sampler that a framework splits is wrapped, and not checked."""
+    if sampler.can_reshard and sampler.core._assumed_alone:
+        warnings.warn_once(
+            "unsplit",
+            "The reader's sampler was built before torch.distributed was initialised, so every "
+            "rank gets all the records. Build it afterwards, or give it num_replicas and rank. If "
+            "each rank should get them all, pass num_replicas=1.",
+        )
+
+
+def check_seeding_thread(state: LoaderState) -> None:
+    if threading.get_ident() != state.home_thread:
+        state.warnings.warn_once(
+            "seeding",
+            'schedule="sample" without workers seeds the global generators for each sample, and '
+            "this loader is read on another thread than the one that built it. Random draws that "
+            "other threads make meanwhile, as for dropout, may repeat. Pass num_workers=1 or more.",
+        )
+
+
+def warn_of_state_without_position(warnings: Warnings) -> None:
+    warnings.warn_once(*STATE_WITHOUT_POSITION)
+
+
+def warn_of_other_order(warnings: Warnings) -> None:
+    warnings.warn_once(
+        "order",
+        "The sampler does not give the order that it gave before the checkpoint, so samples of "
+        "this epoch may be lost or repeated. Give it the same seed, or state_dict() and "
+        "load_state_dict(state) methods that save and restore its order and position.",
+    )
+
 
 _SPLIT_THE_STREAM = (
     "Split by worker in __iter__: with info = torch.utils.data.get_worker_info(), take "
@@ -23,11 +157,15 @@ _SPLIT_THE_STREAM = (
 )
 
 
-class WorkerComparison:
+class WorkerChecks:
     """Compares what the workers of one pool report about themselves."""
 
-    def __init__(self, spec: FetchSpec, workers: int, record: Record) -> None:
-        self._spec, self._workers, self._record = spec, workers, record
+    def __init__(
+        self, config: LoaderConfig, workers: int, warnings: list[tuple[Kind, str]]
+    ) -> None:
+        self._spec, self._workers, self._warnings = config.spec, workers, warnings
+        self._fingerprint = Fingerprint(config.spec.dataset) if config.persistent else None
+        self._given: set[str] = set()
         self._repeats = Repeats(workers)
         self._streams: dict[tuple[str, int], int] = {}
         self._cores: dict[int, frozenset[int]] = {}
@@ -35,7 +173,7 @@ class WorkerComparison:
     def add(self, worker: int, evidence: WorkerReport, *, ended: bool) -> None:
         for name, marks in evidence.streams.items():
             if any(self._streams.setdefault((name, mark), worker) != worker for mark in marks):
-                self._record.warn_once(
+                self._warn(
                     "generator",
                     f"{name} makes the same random draws in every worker, because each has a copy "
                     "of it in the same state. Draw from stoker.rng(), pass schedule='sample', or "
@@ -46,16 +184,16 @@ class WorkerComparison:
             return
         repeats = self._repeats.add(worker, evidence.digests, splits=evidence.splits, ended=ended)
         # Without a stream, equal samples are what equal draws were bound to give.
-        if repeats and (self._spec.is_iterable or not self._record.has_warned("generator")):
+        if repeats and (self._spec.is_iterable or "generator" not in self._given):
             self._warn_of_repeats()
         if evidence.common_cursor is not None and self._workers > 1:
-            self._record.warn_once(
+            self._warn(
                 "repeats",
                 f"Each worker's copy of {evidence.common_cursor} starts at the first record, so "
                 f"records are repeated {self._workers} times in an epoch. {SPLIT_BY_WORKER}",
             )
         elif evidence.has_cursor and self._spec.by_sample and self._workers > 1:
-            self._record.warn_once(
+            self._warn(
                 "cursor",
                 '__getitem__ takes "the next record" whatever its index, but schedule="sample" '
                 "gives workers unequal shares, so records may be lost or repeated. Pass "
@@ -70,7 +208,7 @@ class WorkerComparison:
             cause, fix = "the iterable dataset does not split itself", _SPLIT_THE_STREAM
         else:
             cause, fix = "__getitem__ ignores its index", SPLIT_BY_WORKER
-        self._record.warn_once(
+        self._warn(
             "repeats",
             f"All {self._workers} workers give the same samples, so each is repeated "
             f"{self._workers} times in an epoch: {cause}. {fix}",
@@ -80,94 +218,30 @@ class WorkerComparison:
         cores = frozenset().union(*self._cores.values())
         confined = len(cores) == 1 < (os.cpu_count() or 1)
         if confined and 1 < self._workers == len(self._cores):
-            self._record.warn_once(
+            self._warn(
                 "cores",
                 f"All {self._workers} workers are confined to one core (CPU {min(cores)}), so they "
                 "take turns. Look for taskset, OMP_PROC_BIND or KMP_AFFINITY, or widen their "
                 "affinity in worker_init_fn: os.sched_setaffinity(0, range(os.cpu_count())).",
             )
 
-    def check_stream_total(self, drawn: list[int]) -> None:
-        """A shuffled or augmented stream hides its repeats, but not its length."""
-        length = length_of(self._spec.dataset)
-        if length and len(drawn) > 1 and set(drawn) == {length} and not self._repeats.splits:
-            self._record.warn_once(
+    def _warn(self, kind: Kind, message: str) -> None:
+        self._given.add(kind)
+        self._warnings.append((kind, message))
+
+    def check_length(self, consumed: list[int], length: int | None) -> None:
+        if length and len(consumed) > 1 and set(consumed) == {length} and not self._repeats.splits:
+            self._warn(
                 "repeats",
-                f"Each of the {len(drawn)} workers gave all {length} samples of len(dataset), so "
-                f"they are probably repeated {len(drawn)} times in an epoch. {_SPLIT_THE_STREAM}",
+                f"Each worker gave all {length} samples of len(dataset), so "
+                f"they are probably repeated {len(consumed)} times. {_SPLIT_THE_STREAM}",
             )
+        if message := short_of_length(self._spec, sum(consumed), length):
+            self._warn("short", message)
 
-
-def check_stream_length(spec: FetchSpec, drawn: int, record: Record) -> None:
-    """`drawn` includes the samples that drop_last left out."""
-    length, count = length_of(spec.dataset), ranks.current().total
-    # len() may count the samples of all ranks, whose shards are seldom even.
-    if length is not None and drawn < (length if count == 1 else length // count * 3 // 4):
-        record.warn_once(
-            "short",
-            f"The iterable dataset ended after {drawn} samples, but its len() is {length}. Either "
-            "__len__ is wrong, or samples are dropped: check that the split between workers "
-            "covers the remainder, and that nothing ends the stream early.",
-        )
-
-
-def check_shuffle(sampling: SamplerInfo, first_keys: int | None, record: Record) -> object:
-    """At an epoch's first batch, by when a wrapper has made its own call of set_epoch.
-
-    Returns what to remember if this epoch runs to its end. A peek proves nothing.
-    """
-    splitting = (one for one in reversed(sampling.chain) if isinstance(one, DistributedSampler))
-    sampler = next(splitting, None)
-    if isinstance(sampler, RankSampler):  # it moves on by itself
-        return None
-    shuffle, seed, epoch = (getattr(sampler, name, None) for name in ("shuffle", "seed", "epoch"))
-    if not shuffle or epoch is None:
-        return None
-    state = seed, epoch, first_keys
-    if state == record.last_shuffle:
-        record.warn_once(
-            "set_epoch",
-            f"The DistributedSampler is still at epoch {epoch}, so it repeats the last "
-            "epoch's order. Call sampler.set_epoch(epoch) before each epoch.",
-        )
-    return state
-
-
-def check_split(spec: FetchSpec, sampling: SamplerInfo, record: Record) -> None:
-    """A framework that splits it has wrapped it, and so it cannot be dealt."""
-    if spec.has_peers and sampling.can_deal and sampling.core._assumed_alone:
-        record.warn_once(
-            "unsplit",
-            "The reader's sampler was built before torch.distributed was initialised, so every "
-            "rank gets all the records. Build it afterwards, or give it num_replicas and rank. If "
-            "each rank should get them all, pass num_replicas=1.",
-        )
-
-
-def check_seeding_thread(record: Record) -> None:
-    if threading.get_ident() != record.home_thread:
-        record.warn_once(
-            "seeding",
-            'schedule="sample" without workers seeds the global generators for each sample, and '
-            "this loader is read on another thread than the one that built it. Random draws that "
-            "other threads make meanwhile, as for dropout, may repeat. Pass num_workers=1 or more.",
-        )
-
-
-def check_unchanged(fingerprint: Fingerprint, record: Record) -> None:
-    if not record.has_warned("stale") and (path := fingerprint.changed_attribute()):
-        record.warn_once(
-            "stale",
-            f"{path} has changed, but persistent workers keep the copy that they started with. "
-            "Call loader.close() after the change, so that new workers start; or keep the value "
-            "in shared memory, such as a multiprocessing.Value.",
-        )
-
-
-def warn_of_other_order(record: Record) -> None:
-    record.warn_once(
-        "order",
-        "The sampler does not give the order that it gave before the checkpoint, so samples of "
-        "this epoch may be lost or repeated. Give it the same seed, or state_dict() and "
-        "load_state_dict(state) methods that save and restore its order and place.",
-    )
+    def check_unchanged(self) -> None:
+        if self._fingerprint and (path := self._fingerprint.changed_attribute()):
+            self._warn(
+                "stale",
+                f"{path} has changed, but persistent workers keep the copy that they started with.",
+            )

@@ -1,26 +1,69 @@
-"""A loader's arguments as an iterator reads them, once, when it is made."""
+"""A loader's arguments, resolved."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from stoker.checkpoint.subject import Subject
-from stoker.engine.staging import Stage
-from stoker.pool.supervisor import Limits
+import torch
+from torch.utils.data import Subset
+
+from stoker.checkpoint.sampler_state import SamplerInfo, digest
+from stoker.checkpoint.state import LoaderSignature
+from stoker.fetch.spec import FetchSpec, length_of
+from stoker.safety import bytecode
+from stoker.samplers import ranks
 
 
-@dataclass(frozen=True)
-class Settings(Subject):
+class LoaderConfig(NamedTuple):
+    """Every argument of a loader, as read once for an iterator or a checkpoint."""
+
+    spec: FetchSpec
+    sampler: SamplerInfo
+    workers: int
+    auto_workers: bool
+    persistent: bool
     prefetch: int
     in_order: bool
-    context: Any
-    stage: Stage | None
+    timeout: float
+    multiprocessing_context: Any
+    pin_memory: bool
+    pin_memory_device: str
+    device: torch.device | None
+    batch_transform: Callable[[Any], Any] | None
+    max_restarts: int
+    stall_warning: float
     memory_limit: int | None
     progress: bool
-    limits: Limits
+    ranks: ranks.Ranks
 
     @property
     def scales(self) -> bool:
         """Whether the number of workers changes while they run."""
         return self.auto_workers and self.spec.by_sample and self.spec.executor == "local"
+
+    def signature(self, length_told: int | None) -> LoaderSignature:
+        """`length_told` is what an IterableDataset last answered to len(loader)."""
+        spec, sampler = self.spec, self.sampler
+        length = length_told
+        # torch never asks an IterableDataset for its length, and some count by reading everything.
+        if not spec.is_iterable or bytecode.only_looks_up(type(spec.dataset), "__len__"):
+            length = length_of(spec.dataset)
+        return LoaderSignature(
+            spec.is_iterable,
+            length,
+            _subset_digest(spec.dataset),
+            sampler.name,
+            None if spec.is_iterable else length_of(sampler.sampler),
+            sampler.batch_size,
+            sampler.drop_last,
+            spec.by_sample,
+            self.workers,
+            *(sampler.split() or self.ranks),
+        )
+
+
+def _subset_digest(dataset: Any) -> int | None:
+    if not isinstance(dataset, Subset):
+        return None
+    return digest([int(index) for index in dataset.indices[:64] if hasattr(index, "__index__")])

@@ -1,113 +1,71 @@
-"""What a loader remembers from one iterator to the next."""
+"""What a loader keeps from one iterator to the next."""
 
 from __future__ import annotations
 
 import threading
-import time
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from typing import TYPE_CHECKING, Any
 
-from stoker.checkpoint.keeper import Keeper
+from stoker.engine.checkpointer import Checkpointer
 from stoker.engine.metrics import Metrics
 from stoker.errors import Kind, log, warn
 from stoker.fetch.executors import EventLoops
-from stoker.pool.ladder import Lessons
+from stoker.scheduling.start_policy import StartHistory
 from stoker.scheduling.worker_autotuner import WorkerAutotuner
-from stoker.stats import Stats
-from stoker.system import memory
+from stoker.system.lazy import lazy_property
 from stoker.transport.slab_pool import SlabPool
 
-_SECONDS_TO_EARN_A_WEIGHING = 1.0
-_SHARE_FOR_WEIGHING = 0.005
+if TYPE_CHECKING:
+    from stoker.ray.pool import IdleActors
+
 _MAX_REPAIRS_NOTED = 100
+# Loaders that keep their slabs while they are idle: one for training, and one for validation.
+_MAX_IDLE_SLAB_POOLS = 2
+_idle_slab_owners: deque[weakref.ref[Resources]] = deque()
 
 
-class Record:
-    def __init__(self) -> None:
-        self.lessons = Lessons()
-        self.event_loops = EventLoops()
-        self.tuner: WorkerAutotuner | None = None
-        self.meter = Metrics()
-        self.keeper = Keeper()
-        self.home_thread = threading.get_ident()
-        self.epochs = 0
-        self.restarts = 0
-        self.workers = 0
-        self.start_method = "none"
-        self.start_reason = "It has not been iterated."
-        self.errors: dict[str, Any] = {}  # keys need not be hashable, so they go by their repr
-        self.last_shuffle: object = None
-        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._idle_slabs: list[SlabPool] = []
-        self._last_sizes: list[int] = []
-        self._next_weighing = 0.0
-        self._warned: set[str] = set()
-        self._repairs: set[str] = set()
+class Warnings:
+    """A loader's voice: it tells the user and the observer, and knows what it has said."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a loader starts with a clean record."""
-        return Record, ()
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._given: set[str] = set()  # kinds, and the texts of repairs
 
-    def warn_once(self, topic: Kind, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            self.warn(topic, message)
+    def warn(self, kind: Kind, message: str) -> None:
+        self._given.add(kind)
+        if self._metrics.observer is not None:
+            self._metrics.observer.noted(kind, message)
+        warn(message, kind)
 
-    def warn(self, topic: Kind, message: str) -> None:
-        if self.meter.observer is not None:
-            self.meter.observer.noted(topic, message)
-        warn(message, topic)
+    def warn_once(self, kind: Kind, message: str) -> None:
+        if kind not in self._given:
+            self.warn(kind, message)
+
+    def has_warned(self, kind: Kind) -> bool:
+        return kind in self._given
+
+    def note_fault(self, cause: str, report: str) -> None:
+        """Tell the observer why a worker failed, before the warning or error that quotes it."""
+        if self._metrics.observer is not None:
+            self._metrics.observer.noted(cause, report)
 
     def note_repair(self, what: str) -> None:
-        if what not in self._repairs and len(self._repairs) < _MAX_REPAIRS_NOTED:
-            self._repairs.add(what)
+        if what not in self._given and len(self._given) < _MAX_REPAIRS_NOTED:
+            self._given.add(what)
             log.info("%s", what)
-            if self.meter.observer is not None:
-                self.meter.observer.noted("repair", what)
+            if self._metrics.observer is not None:
+                self._metrics.observer.noted("repair", what)
 
-    def started(self, workers: int, method: str, reason: str) -> None:
-        if (method, reason) != (self.start_method, self.start_reason):
-            log.info("Loading with %d workers, start method %s. %s", workers, method, reason)
-        self.workers, self.start_method, self.start_reason = workers, method, reason
 
-    def weigh_workers(self, processes: Sequence[Any], epoch_began: float) -> None:
-        """Before they stop, if the epoch was long enough to pay for it."""
-        if time.monotonic() - epoch_began > len(processes) * _SECONDS_TO_EARN_A_WEIGHING:
-            self._weigh(processes)
+class Resources:
+    """What is costly to make, and so waits for a loader's next epoch."""
 
-    def _weigh(self, processes: Sequence[Any]) -> None:
-        """It takes milliseconds a worker, and a loop may ask for stats() at every step."""
-        began, remote = time.monotonic(), self.start_method == "ray"
-        if processes and began >= self._next_weighing:
-            sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
-            self._last_sizes = [size for size in sizes if size is not None] or self._last_sizes
-            self._next_weighing = began + (time.monotonic() - began) / _SHARE_FOR_WEIGHING
+    idle_actors: IdleActors | None = None
 
-    def stats(self) -> Stats:
-        meter = self.meter
-        seconds = meter.waited + meter.step
-        processes = [process for iterator in list(self.iterators) for process in iterator._workers]
-        self._weigh(processes)
-        return Stats(
-            batches=meter.batches,
-            restarts=self.restarts,
-            errors=list(self.errors.values()),
-            workers=self.workers,
-            start_method=self.start_method,
-            start_reason=self.start_reason,
-            threads=meter.threads,
-            samples=meter.samples,
-            seconds=seconds,
-            rate=meter.samples / seconds if seconds else 0.0,
-            wait_fraction=meter.waited / seconds if seconds else 0.0,
-            stages=meter.stages(),
-            slowest=list(meter.slowest),
-            worker_memory=list(self._last_sizes),
-        )
-
-    def has_warned(self, topic: str) -> bool:
-        return topic in self._warned
+    def __init__(self) -> None:
+        self.event_loops = EventLoops()
+        self._idle_slabs: list[SlabPool] = []
 
     def borrow_slabs(self) -> SlabPool:
         """An iterator has its slabs to itself, so that two can run in different threads."""
@@ -117,9 +75,56 @@ class Record:
             return SlabPool()
 
     def keep_slabs(self, slabs: SlabPool) -> None:
-        self.free_slabs()
+        """The loaders that have been idle longest give theirs up."""
+        self._free_slabs()
         self._idle_slabs.append(slabs)
+        owners = (reference() for reference in list(_idle_slab_owners))
+        others = [one for one in owners if one is not None and one._idle_slabs and one is not self]
+        while len(others) >= _MAX_IDLE_SLAB_POOLS:
+            others.pop(0)._free_slabs()
+        _idle_slab_owners.clear()
+        _idle_slab_owners.extend(map(weakref.ref, [*others, self]))
 
-    def free_slabs(self) -> None:
+    def _free_slabs(self) -> None:
         while self._idle_slabs:
-            self._idle_slabs.pop().clear()
+            self.borrow_slabs().clear()
+
+    def close(self) -> None:
+        self._free_slabs()
+        self.event_loops.close()
+        if self.idle_actors is not None:
+            self.idle_actors.close()
+
+
+class LoaderState:
+    """The parts of a loader that outlive its iterators. Each goes only where it is used."""
+
+    epochs = 0  # that have begun
+    autotuner: WorkerAutotuner | None = None
+    last_shuffle: object = None  # see checks.check_shuffle
+
+    def __init__(self) -> None:
+        self.metrics = Metrics()
+        self.warnings = Warnings(self.metrics)
+        self.checkpointer = Checkpointer()
+        self.home_thread = threading.get_ident()
+        self._iterators: list[weakref.ref[Any]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a loader starts afresh."""
+        return LoaderState, ()
+
+    @lazy_property
+    def resources(self) -> Resources:
+        return Resources()
+
+    @lazy_property
+    def start_history(self) -> StartHistory:
+        return StartHistory()
+
+    def add_iterator(self, iterator: Any) -> None:
+        alive = [reference for reference in self._iterators if reference() is not None]
+        self._iterators = [*alive, weakref.ref(iterator)]
+
+    def iterators(self) -> list[Any]:
+        return [found for reference in self._iterators if (found := reference()) is not None]

@@ -2,43 +2,60 @@
 
 from __future__ import annotations
 
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stoker.engine.observation import Observer, Work
-from stoker.errors import show
+from stoker.errors import log, show
 from stoker.fetch.timing import Timing
-from stoker.stats import SlowSample
+from stoker.images import ImageCounts
+from stoker.stats import SlowSample, Stats
+from stoker.system import memory
+from stoker.system.throttle import Throttle
 
-_SLOWEST_KEPT = 10
+_MAX_SLOWEST = 10
+_MAX_ERRORS_LISTED = 10_000
+_SHARE_FOR_READING_MEMORY = 0.005
+_SECONDS = operator.attrgetter("seconds")
 
 
 class Metrics:
+    """The counts and times behind loader.stats(), from the loader's construction on."""
+
+    observer: Observer | None = None
+    batches = samples = restarts = workers = 0
+    threads = 1
+    start_method = "none"
+    start_reason = "It has not been iterated."
+    # Seconds of the loop's. `startup` and `wait` leave out `batch_transform`.
+    startup = wait = batch_transform = step = 0.0
+    # Seconds, summed over workers.
+    busy = collate = transfer = cpu = 0.0
+    images = ImageCounts()
+    slowest: Sequence[SlowSample] = ()
+    _worker_memory: Sequence[int] = ()
+    _memory_throttle: Throttle | None = None
+
     def __init__(self) -> None:
-        self.observer: Observer | None = None
-        self.batches = self.samples = 0
-        self.startup = self.wait = self.batch_transform = self.step = 0.0
-        self.busy = self.collate = self.transfer = self.cpu = 0.0
-        self.threads = 1
-        self.slowest: list[SlowSample] = []
+        self._errors: dict[str, Any] = {}  # keys need not be hashable, so they go by their repr
 
     @property
     def waited(self) -> float:
-        """The loop's time in the loader. `startup` and `wait` hold `batch_transform` apart."""
+        """The loop's time in the loader."""
         return self.startup + self.wait + self.batch_transform
 
-    def stages(self) -> dict[str, float]:
-        return {
-            "startup": self.startup,
-            "wait": self.wait,
-            "batch_transform": self.batch_transform,
-            "step": self.step,
-            "load": max(0.0, self.busy - self.collate - self.transfer),
-            "collate": self.collate,
-            "transfer": self.transfer,
-            "cpu": self.cpu,
-        }
+    def started(self, workers: int, method: str, reason: str) -> None:
+        if workers and (method, reason) != (self.start_method, self.start_reason):
+            log.info("Loading with %d workers, start method %s. %s", workers, method, reason)
+        self.workers = workers
+        self.start_method = method
+        self.start_reason = reason
+
+    def dropped(self, key: Any) -> None:
+        if len(self._errors) < _MAX_ERRORS_LISTED:
+            self._errors.setdefault(show(key), key)
 
     def worked(
         self,
@@ -55,10 +72,11 @@ class Metrics:
         self.threads = timing.threads
         self.collate += timing.collate_seconds
         self.transfer += timing.pack_seconds
-        for took, position in timing.slowest:
-            if len(self.slowest) == _SLOWEST_KEPT and took <= self.slowest[-1].seconds:
-                break
-            self._rank(SlowSample(key_at(position), took))
+        if timing.slowest:
+            least = self.slowest[-1].seconds if len(self.slowest) == _MAX_SLOWEST else 0.0
+            slower = timing.slowest[:_MAX_SLOWEST]
+            if slower[0][0] > least:
+                self._rank([SlowSample(key_at(at), took) for took, at in slower if took > least])
         if self.observer is not None:
             times = [(took, key_at(position)) for took, position in timing.slowest]
             stages = timing.collate_seconds, timing.pack_seconds
@@ -71,40 +89,52 @@ class Metrics:
         self.cpu += seconds
         self.collate += collate_seconds
 
-    def _rank(self, sample: SlowSample) -> None:
+    def _rank(self, samples: list[SlowSample]) -> None:
         """A sample that is slow in every epoch is listed once."""
-        ranked = sorted([*self.slowest, sample], key=lambda entry: -entry.seconds)
         first_of_each: dict[object, SlowSample] = {}
-        for entry in ranked:
+        for entry in sorted([*self.slowest, *samples], key=_SECONDS, reverse=True):
             name = entry.index if isinstance(entry.index, int) else show(entry.index)
             first_of_each.setdefault(name, entry)
-        self.slowest = list(first_of_each.values())[:_SLOWEST_KEPT]
+        self.slowest = list(first_of_each.values())[:_MAX_SLOWEST]
 
+    def read_worker_memory(self, processes: Sequence[Any]) -> None:
+        """It takes milliseconds a worker, and a loop may ask for stats() at every step."""
+        throttle = self._memory_throttle = self._memory_throttle or Throttle(
+            _SHARE_FOR_READING_MEMORY
+        )
+        if processes and throttle.is_due:
+            began = time.monotonic()
+            remote = self.start_method == "ray"
+            sizes = [p.private_bytes if remote else memory.private_bytes(p.pid) for p in processes]
+            self._worker_memory = [s for s in sizes if s is not None] or self._worker_memory
+            throttle.spent(time.monotonic() - began)
 
-class LoopClock:
-    """Tells the meter how the time of one iterator's loop divides."""
-
-    def __init__(self, meter: Metrics) -> None:
-        self._meter = meter
-        self._entered_at = self._transforming_before = 0.0
-        self._left_at: float | None = None  # None unless the last call gave a batch
-
-    def enter(self, *, new_epoch: bool) -> None:
-        meter = self._meter
-        now = self._entered_at = time.monotonic()
-        self._transforming_before = meter.batch_transform
-        if self._left_at is not None and not new_epoch:
-            meter.step += now - self._left_at
-        if meter.observer is not None:
-            meter.observer.entered(now, new_epoch=new_epoch)
-
-    def leave(self, *, starting: bool, delivered: bool) -> None:
-        meter, now = self._meter, time.monotonic()
-        waited = now - self._entered_at - (meter.batch_transform - self._transforming_before)
-        if starting:
-            meter.startup += waited
-        else:
-            meter.wait += waited
-        self._left_at = now if delivered else None
-        if meter.observer is not None:
-            meter.observer.left(now, delivered=delivered)
+    def stats(self) -> Stats:
+        seconds = self.waited + self.step
+        return Stats(
+            batches=self.batches,
+            restarts=self.restarts,
+            errors=list(self._errors.values()),
+            workers=self.workers,
+            start_method=self.start_method,
+            start_reason=self.start_reason,
+            threads=self.threads,
+            samples=self.samples,
+            seconds=seconds,
+            rate=self.samples / seconds if seconds else 0.0,
+            wait_fraction=self.waited / seconds if seconds else 0.0,
+            stages={
+                "startup": self.startup,
+                "wait": self.wait,
+                "batch_transform": self.batch_transform,
+                "step": self.step,
+                "load": max(0.0, self.busy - self.collate - self.transfer),
+                "collate": self.collate,
+                "transfer": self.transfer,
+                "cpu": self.cpu,
+            },
+            slowest=list(self.slowest),
+            worker_memory=list(self._worker_memory),
+            fast_image_share=self.images.share,
+            fast_image_note=self.images.off_reason or self.images.slow_line or "",
+        )

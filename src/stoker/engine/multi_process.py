@@ -1,375 +1,429 @@
-"""Loads in workers: keeps the window full, and delivers what comes back."""
+"""Loads in workers: carries out what the scheduler decides, and tells it what the pool sees."""
 
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+import time
 from typing import Any
 
-from stoker.checkpoint.bookmark import Bookmark
-from stoker.engine import checks
-from stoker.engine.config import Settings
-from stoker.engine.index_stream import Orders
-from stoker.engine.ledger import ErrorLedger
-from stoker.engine.loader_state import Record
-from stoker.engine.staging import Stager
+from stoker.engine import assembly, checks
+from stoker.engine.assembly import BatchResult
+from stoker.engine.config import LoaderConfig
+from stoker.engine.loader_state import LoaderState
+from stoker.engine.progress import END, EpochProgress
+from stoker.engine.staging import Stage, Stager
+from stoker.engine.startup import RunningPool
 from stoker.errors import add_note, name_samples
 from stoker.fetch.failure import Failure
-from stoker.fetch.spec import BatchRequest, Dropped
-from stoker.pool.ladder import Ladder, WorkersUnusable
-from stoker.pool.pool import Arrival, Pool, Seat
-from stoker.pool.supervisor import Supervisor, TimedOut
-from stoker.safety.changes import Fingerprint
-from stoker.safety.monitor import WorkerReport
+from stoker.fetch.spec import Dropped
+from stoker.pool.pool import Answered, Event, Troubled
+from stoker.pool.supervisor import TimedOut, WorkersUnusable
 from stoker.samplers import ranks
-from stoker.scheduling.budget import Budget
-from stoker.scheduling.window import Window
-from stoker.system import memory
-from stoker.system.shared_file import Mapping
-from stoker.transport import packing
-from stoker.worker.arguments import Heritage, WorkerSetup
+from stoker.scheduling.policies import SplitBatches
+from stoker.scheduling.scheduler import Batch, Task
+from stoker.scheduling.stalls import check_interval
+from stoker.transport.packing import Packed
+from stoker.transport.slab import Slab
+from stoker.worker.protocol import Result
 
-_SHARE_OF_FREE_MEMORY = 0.5
 _STAGED_AHEAD = 2  # each may take memory on the device
+_HERE = "in the training process"
 
 
-@dataclass(eq=False)
-class Batch:
-    """Once finished, it has an arrival to open, a value that is ready, or a failure."""
+class MultiProcessIter:
+    """The source of batches with workers. It serves several epochs if they persist.
 
-    number: int
-    order: BatchRequest
-    finished: bool = False
-    samples: int = 0
-    arrival: Arrival | None = None
-    value: Any = None
-    memory: Mapping | None = None  # where the value's large fields lie
-    failure: Failure | None = None
-    dropped: list[Dropped] = field(default_factory=list)
-    staged: Future[Any] | None = None
-
-
-class ParallelFeed:
-    """Subclasses decide who loads what."""
+    Anywhere but in the wait, an exception may leave a message half sent or half handled, and a
+    wait for its answer would be a hang. So it closes the pool, and only the wait can be resumed.
+    """
 
     def __init__(
-        self,
-        settings: Settings,
-        record: Record,
-        base_seed: int,
-        ladder: Ladder,
-        heritages: Sequence[Heritage] = (),
+        self, config: LoaderConfig, state: LoaderState, running: RunningPool, stage: Stage | None
     ) -> None:
-        spec = settings.spec
-        self._settings, self._record, self._ladder = settings, record, ladder
-        self._base_seed = base_seed
-        limit = settings.memory_limit or int(memory.available() * _SHARE_OF_FREE_MEMORY)
-        setups = [
-            WorkerSetup(number, ladder.workers, base_seed, threads=record.meter.threads)
-            for number in range(ladder.workers)
-        ]
-        for setup, heritage in zip(setups, heritages, strict=False):
-            setup.heritage = heritage
-        seats = list(map(Seat, setups, ladder.start(setups)))
-        self._pool = Pool(seats, record.borrow_slabs(), settings.prefetch)
-        self._supervisor = Supervisor(self._pool, ladder, spec, settings.limits, self._on_restart)
-        self._fingerprint = Fingerprint(spec.dataset) if settings.persistent else None
-        self._budget = Budget(limit, self._most_batches)
-        self._comparison = checks.WorkerComparison(spec, len(seats), record)
-        self._stager = None if settings.stage is None else Stager(settings.stage)
-        self._numbers = itertools.count()
-        self._batches: dict[int, Batch] = {}
-        self._observations: deque[tuple[int, WorkerReport, bool]] = deque()
-        self._window = Window(1, 0, in_order=True)
-        self._orders: Orders | None = None  # until the first epoch
-        self._sampler_ended = False
+        self._config = config
+        self._spec = config.spec
+        self._state = state
+        self._metrics = state.metrics
+        self._running = running
+        self._pool = running.pool
+        self._scheduler = running.scheduler
+        self._supervisor = running.supervisor
+        self._autoscaler = running.autoscaler
+        self._splitter = running.policy if isinstance(running.policy, SplitBatches) else None
+        self._stager = None if stage is None else Stager(stage)
+        self._check_interval = check_interval(config.timeout, config.stall_warning)
+        self._next_check = time.monotonic() + self._check_interval
+        self._waiting_since = 0.0
+        self._left_at: float | None = None  # when the loop last left for its step
+        self._has_epoch = False
+        self._is_abandoning = False
         self._closed = ""  # why
-        self.is_interrupted = False  # close() is waiting for its turn
-        self._disturbed = False  # a wait was cut short, so a worker may be stuck
-        record.started(len(seats), ladder.method, ladder.reason)
-        for repair in ladder.repairs:
-            if repair.what:
-                record.note_repair(repair.what)
+        self._is_complete = False
+        self._is_interrupted = False  # close() is waiting for its turn
+        self._wait_was_cut = False  # by Ctrl-C or a timeout, so a worker may be stuck
 
-    @property
-    def _size(self) -> int:
-        return self._settings.prefetch * len(self._pool.seats)
+    # The loop.
 
-    @property
-    def _most_batches(self) -> int:
-        return self._size
-
-    @property
-    def _delivered(self) -> bool:
-        return self._mark.batches > 0 or self._mark.due is not None
-
-    @property
-    def processes(self) -> Sequence[Any]:
-        return self._pool.processes
-
-    @property
-    def reusable(self) -> bool:
-        """Whether another epoch can run on these workers."""
-        return not self._closed and not (self._disturbed and self._pool.is_busy)
-
-    def _new_window(self) -> Window:
-        raise NotImplementedError
-
-    def _enter(self, batch: Batch, worker: int) -> None:
-        raise NotImplementedError
-
-    def _submit(self, *, loop_is_waiting: bool) -> None:
-        raise NotImplementedError
-
-    def _accept(self, arrival: Arrival) -> None:
-        raise NotImplementedError
-
-    def _abandon_epoch(self) -> None:
-        raise NotImplementedError
-
-    def _end_epoch(self) -> None:
-        """Called once every batch has been delivered."""
-
-    def _on_restart(self) -> None:
-        self._record.restarts += 1
-        self._record.started(len(self._pool.seats), self._ladder.method, self._ladder.reason)
-
-    def _page_turner(self, batch: Batch) -> Callable[[], object] | None:
-        return None
-
-    def start_epoch(self, orders: Orders, mark: Bookmark) -> None:
-        self._guarded(self._start_epoch, orders, mark)
-
-    def _start_epoch(self, orders: Orders, mark: Bookmark) -> None:
-        earlier, self._orders = self._orders, orders
-        if earlier is not None:
-            self._supervisor.start_waiting()
-            self._sampler_ended = True
-            self._abandon_epoch()
-            self._supervisor.start_epoch()
-            if self._fingerprint is not None:
-                checks.check_unchanged(self._fingerprint, self._record)
-        self._mark, mark.workers = mark, len(self._pool.seats)
-        self._window = self._new_window()
-        self._ledger = ErrorLedger(self._settings.spec, self._record)
-        self._owed = self._size
-        self._sampler_ended = self._disturbed = False
-        self._refill(loop_is_waiting=False)
-
-    def next(self) -> Any:
-        return self._guarded(self._next)
-
-    def _guarded(self, step: Callable[..., Any], *args: Any) -> Any:
-        self._interrupted_in_wait = False
+    def next_batch(self) -> Any:
+        """The next batch, or END."""
+        if self._closed:
+            return self._after_close()
+        scheduler = self._scheduler
+        self._waiting_since = time.monotonic()
+        if self._splitter is not None:
+            self._book_step(self._splitter)
+        if scheduler.has_ready:
+            self._receive(waiting=False)
+        while (batch := scheduler.pop_ready()) is None:
+            self._dispatch(waiting=True)
+            if not scheduler.batches:
+                return self._end_epoch()
+            if not scheduler.has_ready:
+                self._receive(waiting=True)
+        made: BatchResult = batch.result
         try:
-            return step(*args)
-        except (KeyboardInterrupt, SystemExit) as error:
-            # Anywhere but in the wait, it may have torn a message in two.
-            if not self._interrupted_in_wait:
-                self.close(f"it was ended by {type(error).__name__}")
+            self._progress.offer(batch.request, batch.worker, made.worker_state)
+            if self._stager is not None:
+                self._stage_ahead(self._stager, batch)
+            self._dispatch(waiting=False)
+            return self._deliver(batch, made)
+        finally:
+            assembly.release(made, self._pool.slabs)
+
+    def _dispatch(self, *, waiting: bool) -> None:
+        """Pull from the sampler as often as torch would have by now, and send what may start."""
+        scheduler = self._scheduler
+        while True:
+            try:
+                while scheduler.credit:
+                    scheduler.credit -= 1
+                    scheduler.add(self._indices.next_request())
+            finally:  # the sampler's error is the loop's to catch, and the workers go on meanwhile
+                self._send(waiting=waiting)
+            if not scheduler.credit:
+                return
+
+    def _send(self, *, waiting: bool) -> None:
+        pool, scheduler = self._pool, self._scheduler
+        try:
+            # The loop lets go of its previous batch just after it gets the next. If the last batch
+            # of the window waits for that slab, one fewer has to be made.
+            hold_last = not waiting and self._progress.offered is not None and pool.slabs.has_loans
+            if hold_last:
+                pool.flush(scheduler.may_grow)  # a free slab goes to an earlier batch first
+                hold_last = pool.slabs.has_loans and not pool.slabs.free
+            for task in scheduler.next_tasks(waiting=waiting, hold_last=hold_last):
+                self._submit(task)
+            pool.slabs.window = scheduler.window
+            pool.slabs.look_further(len(scheduler.batches))
+            pool.flush(scheduler.may_grow)
+        except BaseException as error:
+            self._abort(error)
             raise
 
-    def _next(self) -> Any:
-        window = self._window
-        if self._closed:
-            if self._sampler_ended and not window:
-                raise StopIteration
-            raise self._refusal()
-        self._supervisor.start_waiting()
-        if window.has_next:
-            self._pump(wait=False)
-        while (number := window.take()) is None:
-            self._refill(loop_is_waiting=True)
-            if not window:
-                if self._settings.persistent:
-                    self._pool.end_epoch()
-                self._end_epoch()
-                raise StopIteration
-            if not window.has_next:
-                self._pump(wait=True)
-        self._budget.release(number)
-        batch = self._batches.pop(number)
+    def _submit(self, task: Task) -> None:
+        batch = task.batch
+        if task.request.part is not None:
+            made = batch.result = batch.result or BatchResult()
+            if made.slab is None and self._spec.collates_by_default:
+                self._pool.slabs.reclaim()
+                made.slab = self._pool.slabs.take() or Slab.create()
+            task.shared_slab = made.slab
         try:
-            self._mark.due = batch.order, self._page_turner(batch)
-            self._stage([batch, *itertools.islice(self._batches.values(), _STAGED_AHEAD)])
-            self._owed += len(window) + self._owed < self._size
-            self._refill(loop_is_waiting=False)
-            return self._deliver(batch)
-        finally:
-            self._release(batch)
-
-    def _refusal(self) -> RuntimeError:
-        return RuntimeError(f"This DataLoader iterator cannot go on: {self._closed}.")
-
-    def _refill(self, *, loop_is_waiting: bool) -> None:
-        """Pull as often as torch would have by now: adaptive samplers can tell."""
-        try:
-            while self._owed:
-                self._owed -= 1
-                self._pull()
-        finally:
-            self._dispatch(loop_is_waiting=loop_is_waiting)
-
-    def _pull(self) -> None:
-        assert self._orders is not None
-        order = self._orders.pull() if self._window.has_workers else None
-        self._sampler_ended = order is None
-        if order is not None:
-            batch = Batch(next(self._numbers), order)
-            self._batches[batch.number] = batch
-            self._enter(batch, self._window.assign(batch.number))
-
-    def _pack(self, batch: Batch, order: BatchRequest) -> packing.Packed | None:
-        """None if the keys cannot be sent, which fails the batch."""
-        try:
-            return packing.pack(tuple(order))
+            self._pool.submit(task)
         except Exception as error:
-            add_note(error, f"The keys of {name_samples(order.keys)} cannot be sent to a worker.")
-            batch.failure = Failure.capture(error, "in the training process")
-            self._finish(batch, 0)
-            return None
+            add_note(
+                error, f"The keys of {name_samples(task.request.keys)} cannot be sent to a worker."
+            )
+            self._scheduler.withdraw(task)
+            if not batch.done:
+                batch.result = batch.result or BatchResult()
+                batch.result.failure = Failure.capture(error, _HERE)
+                self._scheduler.finish(batch)
 
-    def _dispatch(self, *, loop_is_waiting: bool) -> None:
-        if self._closed:
-            return
-        try:
-            self._submit(loop_is_waiting=loop_is_waiting)
-            self._pool.answer_needs(self._budget.extend)
-            self._pool.flush()
-        except BaseException as error:  # a signal handler's, perhaps, with a message half sent
-            self.close(f"it was ended by {type(error).__name__}: {error}")
-            raise
-
-    def _pump(self, *, wait: bool) -> None:
-        supervisor = self._supervisor
-        if self.is_interrupted:
+    def _receive(self, *, waiting: bool) -> None:
+        if self._is_interrupted:
             self.close()
-            raise self._refusal()
+            self._after_close()
+        pool = self._pool
         try:
-            ready = self._pool.wait(supervisor.time_to_next_check() if wait else 0)
+            ready = pool.wait(max(0.0, self._next_check - time.monotonic()) if waiting else 0)
         except BaseException:
-            self._disturbed = self._interrupted_in_wait = True
+            self._wait_was_cut = True
             raise
         try:
-            arrivals = supervisor.collect(ready)
-            for arrival in arrivals:
-                result = arrival.result
-                if result.evidence is not None:
-                    ended = result.outcome is None
-                    self._observations.append((arrival.seat.setup.id, result.evidence, ended))
-                self._measure(arrival)
-                self._accept(arrival)
-            if wait and not arrivals:
-                supervisor.check_timeout()
+            for event in pool.poll(ready):
+                self._handle(event)
+            self._supervise(waiting=waiting)
         except TimedOut as error:
-            self._disturbed = True
+            self._wait_was_cut = True
             raise RuntimeError(ranks.label() + str(error)) from None
         except BaseException as error:
-            # Messages may be half handled, and waiting for one that was lost would be a hang.
-            self._give_up(error)
+            self._abort(error)
             if type(error) is RuntimeError:  # the supervisor's report
                 error.args = (f"{ranks.label()}{error}",)
             raise
         finally:
-            while supervisor.warnings:
-                self._record.warn(*supervisor.warnings.pop(0))
-        while self._observations:
-            worker, evidence, ended = self._observations.popleft()
-            self._comparison.add(worker, evidence, ended=ended)
+            if self._running.warnings:
+                self._running.give_warnings()
 
-    def _measure(self, arrival: Arrival) -> None:
-        result, seat, order = arrival.result, arrival.seat, arrival.task.order
-        timing = result.timing._replace(samples=0) if order.gathered else result.timing
-        key_at = self._settings.spec.key_finder(order)
-        where = seat.setup.id, seat.worker.pid
-        meter = self._record.meter
-        meter.worked(where, result.seconds, result.cpu_seconds, timing, key_at, arrival.size)
+    def _supervise(self, *, waiting: bool) -> None:
+        now = time.monotonic()
+        if now >= self._next_check:
+            self._next_check = now + self._check_interval
+            for event in self._pool.check(now):
+                self._handle(event)
+        timeout = self._config.timeout
+        if waiting and timeout and now - self._waiting_since >= timeout:
+            if self._supervisor.check_timeout():
+                self._waiting_since = now
+            self._book_restarts()
+        if self._autoscaler is not None and not self._is_abandoning:
+            self._autoscaler.clock(waiting=waiting)
+            assert self._splitter is not None
+            if not self._scheduler.sampler_ended or self._splitter.has_unsent:
+                self._autoscaler.adjust()
 
-    def _give_up(self, error: BaseException) -> None:
-        orders = [batch.order for batch in self._batches.values()]
-        would_replay = self._delivered and (
-            self._settings.spec.is_iterable or any(seat.has_cursor for seat in self._pool.seats)
+    def _handle(self, event: Event) -> None:
+        supervisor = self._supervisor
+        if isinstance(event, Answered):
+            result = event.result
+            is_routine = type(result.outcome) is Packed and not result.dropped
+            if is_routine and not supervisor.retries:
+                self._accept(event.worker, result)
+                return
+            if supervisor.accepts(event.worker, result):
+                self._accept(event.worker, result)
+        elif isinstance(event, Troubled):
+            supervisor.handle(event)
+        elif supervisor.promotes(event):
+            self._accept(event.worker, event.result)
+        self._book_restarts()
+
+    def _book_restarts(self) -> None:
+        if self._running.book_restarts():
+            self._waiting_since = time.monotonic()
+
+    def _accept(self, worker: int, result: Result) -> None:
+        scheduler = self._scheduler
+        self._waiting_since = time.monotonic()
+        slab, worker_state, pid = self._pool.accept(worker, result)
+        task = scheduler.answered(worker)
+        batch, request = task.batch, task.request
+        size = result.outcome.size if isinstance(result.outcome, Packed) else 0
+        timing = result.timing._replace(samples=0) if request.gathered else result.timing
+        key_at = int if self._spec.is_iterable else request.key_at
+        self._metrics.worked(
+            (worker, pid), result.seconds, result.cpu_seconds, timing, key_at, size
         )
-        assert self._orders is not None
-        abandoning = self._orders.untouched
-        self.close(f"it was ended by {type(error).__name__}: {error}")
-        if isinstance(error, WorkersUnusable):
-            self._record.lessons.workers_fail = True
-            if would_replay and not abandoning:
-                raise RuntimeError(
-                    f"{error}\nThe epoch cannot go on without repeating records. "
-                    "Later epochs load in the training process."
-                ) from None
-            self._orders.put_back(() if abandoning else orders)
+        if result.image_counts is not None:
+            self._metrics.images += result.image_counts
+            if result.image_counts.mismatch:
+                self._running.warnings.append(("fast-images", result.image_counts.mismatch))
+        if result.report is not None:
+            self._running.checks.add(worker, result.report, ended=result.outcome is None)
+        if result.stream is not None and result.stream.state_lacks_position:
+            self._running.warnings.append(checks.STATE_WITHOUT_POSITION)
+        if self._splitter is not None:
+            self._book_work(self._splitter, task, result, size)
+        if request.part is not None:
+            self._accept_part(task, result)
+            return
+        made = batch.result = assembly.whole(result, slab, batch.result)
+        made.worker_state = None if self._spec.by_sample else worker_state
+        if result.outcome is None or worker in self._consumed:
+            # A replacement would answer from the start of a stream that has ended.
+            if worker not in self._consumed and result.stream is not None:
+                self._consumed[worker] = result.stream.consumed
+                self._late_drops += result.dropped
+            assembly.release(made, self._pool.slabs)
+            scheduler.end_stream(batch)
+        else:
+            scheduler.finish(batch, size)
 
-    def _complete(self, batch: Batch, arrival: Arrival) -> None:
-        """One worker has made the whole batch."""
-        outcome = arrival.result.outcome
-        batch.arrival, batch.samples = arrival, arrival.result.timing.samples
-        batch.dropped += arrival.result.dropped
-        batch.failure = outcome if isinstance(outcome, Failure) else None
-        self._finish(batch, arrival.size)
+    def _accept_part(self, task: Task, result: Result) -> None:
+        batch = task.batch
+        made: BatchResult = batch.result
+        assert self._splitter is not None and task.request.part is not None
+        self._splitter.splits &= result.outcome is not None  # its samples cannot be pickled
+        made.parts = {**(made.parts or {}), task.request.part.start: result}
+        if batch.done or batch.open_tasks or batch.positions_sent < len(batch.request.keys):
+            return
+        joined = assembly.join(made, batch.request, self._pool.slabs)
+        if isinstance(joined, int):
+            self._scheduler.finish(batch, joined)
+        else:
+            self._splitter.follow_up(batch, joined)
 
-    def _finish(self, batch: Batch, size: int) -> None:
-        batch.finished = True
-        self._window.finish(batch.number)
-        self._budget.settle(batch.number, size)
-
-    def _stage(self, batches: list[Batch]) -> None:
-        for batch in batches if self._stager is not None else ():
-            if batch.finished and batch.failure is None and batch.staged is None:
+    def _stage_ahead(self, stager: Stager, first: Batch) -> None:
+        for batch in [first, *itertools.islice(self._scheduler.batches.values(), _STAGED_AHEAD)]:
+            made = batch.result
+            if (
+                batch.done
+                and not batch.ends_stream
+                and made.failure is None
+                and made.staged is None
+            ):
                 try:
-                    self._open(batch)
+                    assembly.unpack(made, self._pool.slabs)
                 except Exception as error:  # belongs to this batch's turn
-                    batch.failure = Failure.capture(error, "in the training process")
+                    made.failure = Failure.capture(error, _HERE)
                 else:
-                    assert self._stager is not None
-                    batch.staged = self._stager.submit(batch.value, batch.memory)
-                    batch.value = batch.memory = None
+                    made.staged = stager.submit(made.value, made.memory)
+                    made.value = made.memory = None
 
-    def _open(self, batch: Batch) -> None:
-        if batch.arrival is not None:
-            slab = batch.arrival.slab
-            batch.memory = None if slab is None else slab.mapping()
-            batch.value = self._pool.open(batch.arrival)
+    def _deliver(self, batch: Batch, made: BatchResult) -> Any:
+        if made.dropped:
+            self._errors.count(made.dropped, batch.request)
+        if made.failure is not None:
+            raise made.failure.rebuild()
+        self._metrics.samples += made.samples
+        if self._splitter is not None:
+            self._left_at = time.monotonic()
+            if self._autoscaler is not None:
+                self._autoscaler.autotuner.delivered()
+        if self._stager is not None and made.staged is not None:
+            return self._stager.finish(made.staged)
+        assembly.unpack(made, self._pool.slabs)
+        return made.value
 
-    def _deliver(self, batch: Batch) -> Any:
-        if batch.dropped:
-            self._ledger.charge(batch.dropped)
-        if batch.failure is not None:
-            raise batch.failure.rebuild()
-        self._record.meter.samples += batch.samples
-        if self._stager is not None and batch.staged is not None:
-            return self._stager.finish(batch.staged)
-        self._open(batch)
-        return batch.value
+    # Measurements for schedule="sample".
 
-    def _release(self, batch: Batch) -> None:
-        if batch.arrival is not None:
-            self._pool.discard(batch.arrival)
-        batch.value = batch.memory = batch.staged = None
+    def _book_step(self, splitter: SplitBatches) -> None:
+        if self._left_at is not None:
+            splitter.stepped(self._waiting_since - self._left_at)
+        if self._autoscaler is not None:
+            self._autoscaler.clock(waiting=False, counts=self._left_at is not None)
 
-    def _drop(self, number: int) -> None:
-        self._budget.release(number)
-        self._release(self._batches.pop(number))
+    def _book_work(self, splitter: SplitBatches, task: Task, result: Result, size: int) -> None:
+        splitter.heard_from(task.worker)
+        if task.samples and not task.request.gathered:
+            splitter.worked(task.samples, result.seconds, 0 if task.request.part is None else size)
+            if self._autoscaler is not None and not self._autoscaler.is_settling:
+                times = result.seconds, result.cpu_seconds, result.queued_seconds
+                self._autoscaler.autotuner.worked(task.samples, *times)
+
+    # Epochs.
+
+    @property
+    def processes(self) -> list[Any]:
+        return self._pool.processes
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether another epoch can run on these workers."""
+        return not self._closed and not (self._wait_was_cut and self._scheduler.is_busy)
+
+    def start_epoch(self, progress: EpochProgress, length_told: int | None) -> None:
+        self._progress = progress
+        self._indices = progress.indices
+        self._length_told = length_told
+        if self._has_epoch:
+            self._abandon_epoch()
+            self._pool.start_epoch()
+            self._supervisor.start_epoch()
+        self._running.start_epoch(progress.indices, is_first=not self._has_epoch)
+        self._has_epoch = True
+        self._is_abandoning = self._is_complete = self._wait_was_cut = False
+        self._left_at = None
+        self._errors = checks.ErrorCounter(self._spec, self._state, progress.indices)
+        self._consumed: dict[int, int] = {}  # by each worker whose stream has ended
+        self._late_drops: list[Dropped] = []  # after a stream's last batch
+        self._scheduler.start_epoch(progress.next_worker)
+        if self._autoscaler is not None:
+            self._autoscaler.mark_unavailable()
+        progress.workers = len(self._pool)
+        progress.worker_states = [] if self._spec.by_sample else self._pool.states
+        progress.in_flight = self._scheduler.batches
+        self._dispatch(waiting=False)
+
+    def _abandon_epoch(self) -> None:
+        """Under "batch" what was pulled is still loaded, as in torch: later draws depend on it."""
+        scheduler = self._scheduler
+        self._is_abandoning = True
+        self._waiting_since = time.monotonic()
+        scheduler.credit = 0
+        scheduler.sampler_ended = True
+        while True:
+            if self._splitter is not None:
+                self._splitter.start_epoch()
+            for batch in [batch for batch in scheduler.batches.values() if batch.done]:
+                assembly.release(batch.result, self._pool.slabs)
+                scheduler.drop(batch)
+            self._send(waiting=True)
+            if not scheduler.is_busy:
+                break
+            self._receive(waiting=True)
+        self._release_batches()
+
+    def _release_batches(self) -> None:
+        for batch in self._scheduler.batches.values():
+            if batch.result is not None:
+                assembly.release(batch.result, self._pool.slabs)
+
+    def _end_epoch(self) -> object:
+        if not self._is_complete:
+            self._is_complete = True
+            if self._config.persistent:
+                self._pool.slabs.end_epoch()
+                self._pool.flush(self._scheduler.may_grow)
+            if not self._spec.by_sample:
+                self._progress.worker_states = self._pool.states
+            self._errors.count(self._late_drops, None)
+            if self._consumed:
+                self._running.checks.check_length(list(self._consumed.values()), self._length_told)
+                self._running.give_warnings()
+        return END
+
+    # Closing.
+
+    def _after_close(self) -> object:
+        if self._is_complete or (self._scheduler.sampler_ended and not self._scheduler.batches):
+            return END
+        raise RuntimeError(f"This DataLoader iterator cannot go on: {self._closed}.")
+
+    def _abort(self, error: BaseException) -> None:
+        progress = self._progress
+        has_delivered = progress.batches > 0 or progress.offered is not None
+        would_replay = has_delivered and (self._spec.is_iterable or self._pool.has_cursor)
+        self._supervisor.retries.clear()  # the error tells of them
+        self.close(f"it was ended by {type(error).__name__}: {error}".removesuffix(": "))
+        if not isinstance(error, WorkersUnusable) or self._is_abandoning:
+            return
+        if would_replay:
+            raise RuntimeError(
+                f"{error}\nThe epoch cannot go on without repeating records. "
+                "Later epochs load without these workers."
+            ) from None
+        self._indices.returned.extendleft(
+            reversed([b.request for b in progress.in_flight.values()])
+        )
+        progress.in_flight = {}
+
+    def interrupt(self) -> None:
+        """Safe from any thread or signal handler, while another call is under way."""
+        self._is_interrupted = True
 
     def close(self, why: str = "its workers were shut down") -> None:
         if self._closed:
             return
         self._closed = why
-        complete = self._sampler_ended and not self._window
+        scheduler = self._scheduler
+        is_complete = self._is_complete or (scheduler.sampler_ended and not scheduler.batches)
+        # Buffers wait for the next epoch, but nothing stays behind after a break or an error.
+        expects_more = is_complete and not self._config.persistent
         if self._stager is not None:
             self._stager.close()
-        self._pool.close(after_epoch=complete)
-        self._ladder.close(keep=complete and not self._settings.persistent)
-        for number in list(self._batches):
-            self._drop(number)
-        # Buffers wait for the next epoch, but nothing stays behind after a break or an error.
-        if complete and not self._settings.persistent:
-            self._pool.end_epoch()
-            self._record.keep_slabs(self._pool.slabs)
+        self._pool.close(after_epoch=is_complete, keep_actors=expects_more)
+        self._release_batches()
+        slabs = self._pool.slabs
+        if expects_more:
+            slabs.end_epoch()
+            slabs.close_dropped()
+            self._state.resources.keep_slabs(slabs)
         else:
-            self._pool.slabs.clear()
+            slabs.clear()
+        for queue in scheduler.queues.values():
+            queue.clear()  # with the slabs that its tasks refer to
+        self._supervisor.close()
+        self._running.give_warnings()

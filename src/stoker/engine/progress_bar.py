@@ -5,16 +5,18 @@ from __future__ import annotations
 import threading
 import warnings
 
-from stoker.checkpoint.bookmark import Bookmark
-from stoker.engine.config import Settings
+from stoker.engine.config import LoaderConfig
 from stoker.engine.metrics import Metrics
+from stoker.engine.progress import EpochProgress
 from stoker.fetch.spec import length_of
 
 _SECONDS_BETWEEN_FIGURES = 0.1
 
 
 class ProgressBar:
-    def __init__(self, meter: Metrics, settings: Settings, mark: Bookmark) -> None:
+    """A tqdm bar. Like tqdm(loader), it asks the dataset for its length."""
+
+    def __init__(self, metrics: Metrics, config: LoaderConfig, progress: EpochProgress) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a notebook without widgets gets a text bar
             from tqdm.auto import tqdm
@@ -24,13 +26,13 @@ class ProgressBar:
 
         # tqdm's own lock is a multiprocessing one, which fixes the program's start method.
         Bar.set_lock(threading.RLock())
-        self._meter = meter
-        self._start = meter.samples, meter.waited, meter.step
+        self._metrics = metrics
+        self._start = metrics.samples, metrics.waited, metrics.step
         self._shown = -_SECONDS_BETWEEN_FIGURES
         self._bar = Bar(
-            total=_batches(settings),
-            initial=mark.batches,
-            desc=f"Epoch {mark.epoch}",
+            total=_batches(config),
+            initial=progress.batches,
+            desc=f"Epoch {progress.epoch - progress.peeks}",
             unit="batch",
             miniters=1,
         )
@@ -40,10 +42,10 @@ class ProgressBar:
         self._bar.update()
 
     def _set_figures(self, at_most_every: float) -> None:
-        meter, (samples, waited, stepped) = self._meter, self._start
-        samples, waited = meter.samples - samples, meter.waited - waited
-        seconds = waited + meter.step - stepped
-        if meter.step > stepped and seconds - self._shown >= at_most_every:
+        metrics, (samples, waited, stepped) = self._metrics, self._start
+        samples, waited = metrics.samples - samples, metrics.waited - waited
+        seconds = waited + metrics.step - stepped
+        if metrics.step > stepped and seconds - self._shown >= at_most_every:
             self._shown = seconds
             figures = f"{samples / seconds:,.0f} samples/s, waiting {waited / seconds:.0%}"
             self._bar.set_postfix_str(figures, refresh=False)
@@ -53,10 +55,10 @@ class ProgressBar:
         self._bar.close()
 
 
-def _batches(settings: Settings) -> int | None:
-    if not settings.spec.is_iterable:
-        return length_of(settings.sampling.sampler)
-    length, size = length_of(settings.spec.dataset), settings.sampling.batch_size or 1
+def _batches(config: LoaderConfig) -> int | None:
+    if not config.spec.is_iterable:
+        return length_of(config.sampler.sampler)
+    length, size = length_of(config.spec.dataset), config.sampler.batch_size or 1
     if length is None:
         return None
-    return length // size if settings.spec.drop_last else -(-length // size)
+    return length // size if config.spec.drop_last else -(-length // size)

@@ -20,9 +20,8 @@ def _accelerator() -> Any:
     return getattr(torch, "accelerator", torch.cuda)  # torch.accelerator came with 2.6
 
 
-def will_pin(requested: bool, device: str) -> bool:
-    if not requested:
-        return False
+def will_pin(device: str) -> bool:
+    """Whether pin_memory=True has an effect here."""
     if device:
         _warn(f"pin_memory_device={device!r} is deprecated and ignored: the accelerator is used.")
     if not _accelerator().is_available():
@@ -172,6 +171,8 @@ def stage_for(device: torch.device | None, *, pin: bool) -> Stage | None:
 
 
 class Stager:
+    """The thread that runs a `Stage` on upcoming batches."""
+
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._thread = ThreadPoolExecutor(1, "stoker-stage", initializer=stage.bind_thread)

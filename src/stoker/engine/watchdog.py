@@ -3,120 +3,176 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Hashable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from torch.utils.data import get_worker_info
 
-from stoker.engine.config import Settings
-from stoker.engine.loader_state import Record
 from stoker.fetch import reports, worker_status
 from stoker.fetch.fetcher import Fetcher
-from stoker.fetch.spec import BatchRequest
 from stoker.fetch.worker_status import Phase
+from stoker.scheduling.request import BatchRequest
 from stoker.scheduling.stalls import StallClock, check_interval
 
+if TYPE_CHECKING:
+    from stoker.engine.loader_state import Warnings
+
 _T = TypeVar("_T")
+_LINGER = 0.2  # seconds that the thread outlives its last watchdog, as starting one costs 0.1 ms
 
 
-class _Watchdog:
-    def __init__(self, settings: Settings, record: Record) -> None:
-        self._record, self._patience = record, settings.limits.stall_warning
-        self._watched_thread = 0
-        self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
-        # Inside a worker the pool reports, and a thread that ticks would hide a deadlock from it.
-        self._wanted = math.isfinite(self._patience) and get_worker_info() is None
+class Watchdog:
+    """One iterator's watch on the user's code in the training process: samplers, and loading."""
 
-    def _doing(self) -> Hashable | None:
-        """Changes with any progress. None while there is nothing to wait for."""
-        raise NotImplementedError
+    def __init__(self, stall_warning: float, warnings: Warnings, *, is_iterable: bool) -> None:
+        self.stall_warning = stall_warning
+        self._warnings = warnings
+        self._is_iterable = is_iterable
+        self._clock: StallClock | None = None
+        self._sampler_call: object | None = None
+        self._is_watching = False
+        self._thread = 0
+        self.loading: tuple[memoryview, Fetcher] | None = None  # its status, and its fetcher
+        self.request: BatchRequest | None = None
 
-    def _report(self, headline: str) -> str:
-        raise NotImplementedError
+    def watch(self, request: BatchRequest | None = None) -> None:
+        """The calling thread is about to load."""
+        self.request = request
+        self._thread = threading.get_ident()
+        if not self._is_watching:
+            self._is_watching = True
+            # In a worker the pool reports, and a thread that ticks would hide a deadlock from it.
+            if math.isfinite(self.stall_warning) and get_worker_info() is None:
+                _timer.add(self)
 
-    def _watch_this_thread(self) -> None:
-        self._watched_thread = threading.get_ident()
-        if self._thread is None and self._wanted:
-            self._stopping = threading.Event()
-            self._thread = threading.Thread(
-                target=self._run, args=(self._stopping,), name="stoker-watchdog", daemon=True
-            )
-            self._thread.start()
+    def call_sampler(self, function: Callable[[], _T]) -> _T:
+        self._sampler_call = object()
+        try:
+            self.watch(self.request)
+            return function()
+        finally:
+            self._sampler_call = None
 
     def stop(self) -> None:
-        thread, self._thread = self._thread, None
-        self._stopping.set()
-        if thread is not None and thread is not threading.current_thread():
-            thread.join()
+        self._is_watching = False
+        _timer.watchdogs.pop(id(self), None)
 
-    def _run(self, stopping: threading.Event) -> None:
-        clock = StallClock(self._patience)
-        while not stopping.wait(check_interval(self._patience)):
-            stalled = clock.observe(self._doing(), time.monotonic())
-            if clock.report_due(stalled):
-                headline = f"The DataLoader has made no progress for {stalled:.1f} s"
-                self._record.warn("stall", self._report(headline))
+    def look(self) -> None:
+        """Called on the timer's thread."""
+        doing: Hashable | None = self._sampler_call
+        loading = self.loading
+        if doing is None and loading is not None:
+            activity = worker_status.activity(loading[0])
+            doing = None if activity.phase in (Phase.IDLE, Phase.LAUNCHING) else activity
+        clock = self._clock = self._clock or StallClock(self.stall_warning)
+        if clock.report_due(stalled := clock.observe(doing, time.monotonic())):
+            headline = f"The DataLoader has made no progress for {stalled:.1f} s"
+            if loading is None or self._sampler_call is not None:
+                self._warnings.warn("stall", self._sampler_report(headline))
+            else:
+                self._warnings.warn("stall", self._loading_report(headline, *loading))
 
-
-class LoadingWatchdog(_Watchdog):
-    def __init__(
-        self, status: memoryview, settings: Settings, fetcher: Fetcher, record: Record
-    ) -> None:
-        super().__init__(settings, record)
-        self._status, self._fetcher, self._is_iterable = status, fetcher, settings.spec.is_iterable
-        self._order: BatchRequest | None = None
-
-    def watch(self, order: BatchRequest | None) -> None:
-        self._order = order
-        self._watch_this_thread()
-
-    def _doing(self) -> Hashable | None:
-        activity = worker_status.activity(self._status)
-        return None if activity.phase in (Phase.IDLE, Phase.LAUNCHING) else activity
-
-    def _report(self, headline: str) -> str:
-        activity = worker_status.activity(self._status)
-        where = reports.whereabouts(activity, self._order, is_iterable=self._is_iterable)
-        suspended = self._fetcher.suspended_frames(activity.position)
-        stack = _stack(suspended or _frames_of(activity.thread or self._watched_thread))
+    def _loading_report(self, headline: str, status: memoryview, fetcher: Fetcher) -> str:
+        activity = worker_status.activity(status)
+        where = reports.whereabouts(activity, self.request, is_iterable=self._is_iterable)
+        suspended = fetcher.suspended_frames(activity.position)
+        stack = _stack(suspended or _frames_of(activity.thread or self._thread))
         return reports.stuck(f"{headline} {where}.", stack, "It is loading without workers.")
 
-
-class SamplerWatchdog(_Watchdog):
-    """Only for a sampler of the user's: those of torch and stoker wait for nothing."""
-
-    def __init__(self, settings: Settings, record: Record) -> None:
-        super().__init__(settings, record)
-        self._wanted &= not settings.sampling.is_known
-        self._call: object | None = None
-
-    def call(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-        if not self._wanted:
-            return function(*args, **kwargs)
-        self._call = object()
-        try:
-            self._watch_this_thread()
-            return function(*args, **kwargs)
-        finally:
-            self._call = None
-
-    def _doing(self) -> Hashable | None:
-        return self._call
-
-    def _report(self, headline: str) -> str:
-        stack = reports.show_stack(_stack(_frames_of(self._watched_thread)))
+    def _sampler_report(self, headline: str) -> str:
+        stack = reports.show_stack(_stack(_frames_of(self._thread)))
         return (
             f"{headline} in its sampler.\n{stack}\nLikely cause and fix: The last line above is "
             "slow, or waits for something, such as a result of the loop's or another rank. The "
             "sampler runs in the training process, several batches ahead of the loop if there are "
             "workers, and timeout does not apply to it."
         )
+
+
+class _Timer:
+    """The one thread that serves every watchdog. It pauses for a fork, which is safer without."""
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self.pause, after_in_parent=self._start, after_in_child=self._reset
+            )
+
+    def _reset(self) -> None:
+        self.watchdogs: dict[int, weakref.ref[Watchdog]] = {}
+        self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+
+    def add(self, watchdog: Watchdog) -> None:
+        with self._lock:
+            self.watchdogs[id(watchdog)] = weakref.ref(watchdog)
+            if self._thread is None:
+                self._start()
+            elif watchdog.stall_warning < 1:
+                self._wake.set()
+
+    def _start(self) -> None:
+        with self._lock:
+            if self.watchdogs and self._thread is None:
+                self._wake = threading.Event()
+                self._thread = threading.Thread(
+                    target=self._run, args=(self._wake,), name="stoker-watchdog", daemon=True
+                )
+                self._thread.start()
+
+    def pause(self) -> None:
+        with self._lock:
+            thread = self._thread
+            self._thread = None
+            self._wake.set()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(1)
+
+    def _run(self, wake: threading.Event) -> None:
+        interval = 0.0
+        while True:
+            wake.wait(interval)
+            wake.clear()
+            with self._lock:
+                if self._thread is not threading.current_thread():
+                    return
+                if not self.watchdogs and interval == _LINGER:
+                    self._thread = None
+                    return
+            interval = self._look_at_each()
+
+    def _look_at_each(self) -> float:
+        """Returns the seconds until the next look."""
+        limits = []
+        for key, reference in list(self.watchdogs.items()):
+            if (watchdog := reference()) is None:
+                if self.watchdogs.get(key) is reference:
+                    self.watchdogs.pop(key, None)
+                continue
+            limits.append(watchdog.stall_warning)
+            try:
+                watchdog.look()
+            except Exception as error:  # a warning that a filter raises must not end all watching
+                details = type(error), error, error.__traceback__, threading.current_thread()
+                threading.excepthook(threading.ExceptHookArgs(details))
+        return check_interval(*limits) if limits else _LINGER
+
+
+_timer = _Timer()
+
+
+def stop_idle_thread() -> None:
+    if not _timer.watchdogs:
+        _timer.pause()
 
 
 def _frames_of(thread: int) -> list[FrameType]:

@@ -14,10 +14,12 @@ from stoker.fetch.executors import AsyncExecutor, SampleExecutor, ThreadSlot
 from stoker.fetch.failure import Failure
 from stoker.fetch.fetcher import SAMPLE_ERRORS, FetchContext, RowWriter, blame_sample
 from stoker.fetch.seeding import identify_sample
-from stoker.fetch.spec import BatchRequest, Dropped, FetchSpec
+from stoker.fetch.spec import Dropped, FetchSpec
 from stoker.fetch.timing import SampleTimes
 from stoker.fetch.worker_status import POSITION, STOP, Stopped
+from stoker.images import FastImages
 from stoker.scheduling import seeds
+from stoker.scheduling.request import BatchRequest
 
 Read = Callable[[Any], Any]
 _EMPTY = object()
@@ -38,7 +40,9 @@ class BatchBuilder:
         read: Read,
         rows: RowWriter | None,
         times: SampleTimes | None,
+        fast_images: FastImages,
     ) -> None:
+        self._fast_images = fast_images
         self._spec, self._context, self._request, self._read = spec, context, request, read
         self._rows, self._times = rows, times
         # Threads share the generators, so seeding them for one sample would mean nothing.
@@ -52,21 +56,21 @@ class BatchBuilder:
 
     def run(self, executor: SampleExecutor | None) -> None:
         request = self._request
-        places = request.part or range(len(request.keys))
-        self._fill(places, executor)
+        rows_to_fill = request.part or range(len(request.keys))
+        self._fill(rows_to_fill, executor)
         if request.part is None and all(sample is _EMPTY for sample in self._samples):
             # One replacement keeps the number of batches, which ranks must agree on.
             self._first, self._end = self._size, self._size * (self._spec.max_errors + 2)
-            self._fill(places[-1:], executor)
+            self._fill(rows_to_fill[-1:], executor)
 
-    def _fill(self, places: range, executor: SampleExecutor | None) -> None:
+    def _fill(self, rows_to_fill: range, executor: SampleExecutor | None) -> None:
         if executor is None:
-            for place in places:
-                self._load(place, None)
+            for row in rows_to_fill:
+                self._load(row, None)
             return
-        load = self._load_async if isinstance(executor, AsyncExecutor) else self._load
+        load = self._load_async if isinstance(executor, AsyncExecutor) else self._load_in_thread
         alone = self._request.one_by_one
-        for stretch in (range(place, place + 1) for place in places) if alone else [places]:
+        for stretch in (range(row, row + 1) for row in rows_to_fill) if alone else [rows_to_fill]:
             executor.run(stretch, load, functools.partial(identify_sample, self._request))
 
     def loaded(self) -> tuple[list[Any], list[Any]]:
@@ -77,69 +81,73 @@ class BatchBuilder:
     def dropped(self) -> list[Dropped]:
         return [self._dropped[attempt] for attempt in sorted(self._dropped)]
 
-    def _load(self, place: int, slot: ThreadSlot | None) -> None:
-        for position in range(self._first + place, self._end, self._size):
+    def _load_in_thread(self, row: int, slot: ThreadSlot) -> None:
+        with self._fast_images:
+            self._load(row, slot)
+
+    def _load(self, row: int, slot: ThreadSlot | None) -> None:
+        for position in range(self._first + row, self._end, self._size):
             key = self._request.key_at(position)
-            if not self._begin(place, position, key, slot):
+            if not self._begin(row, position, key, slot):
                 continue
             began = time.monotonic()
             try:
-                self._samples[place] = self._read(key)
+                self._samples[row] = self._read(key)
             except SAMPLE_ERRORS as error:
-                self._drop(place, position, key, error)
+                self._drop(row, position, key, error)
                 continue
-            if type(self._samples[place]) is types.CoroutineType:
-                self._samples[place].close()
+            if type(self._samples[row]) is types.CoroutineType:
+                self._samples[row].close()
                 raise IsAsync
-            return self._keep(place, position, key, began)
+            return self._keep(row, position, key, began)
 
-    async def _load_async(self, place: int, slot: ThreadSlot) -> None:
-        for position in range(self._first + place, self._end, self._size):
+    async def _load_async(self, row: int, slot: ThreadSlot) -> None:
+        for position in range(self._first + row, self._end, self._size):
             key = self._request.key_at(position)
-            if not self._begin(place, position, key, slot):
+            if not self._begin(row, position, key, slot):
                 continue
             began = time.monotonic()
             try:
-                self._samples[place] = self._read(key)
-                if inspect.isawaitable(self._samples[place]):
-                    self._samples[place] = await self._samples[place]
+                self._samples[row] = self._read(key)
+                if inspect.isawaitable(self._samples[row]):
+                    self._samples[row] = await self._samples[row]
             except SAMPLE_ERRORS as error:
-                self._samples[place] = _EMPTY
-                self._drop(place, position, key, error)
+                self._samples[row] = _EMPTY
+                self._drop(row, position, key, error)
                 continue
-            return self._keep(place, position, key, began)
+            return self._keep(row, position, key, began)
 
-    def _begin(self, place: int, position: int, key: Any, slot: ThreadSlot | None) -> bool:
+    def _begin(self, row: int, position: int, key: Any, slot: ThreadSlot | None) -> bool:
         """False if this attempt is known to kill a worker."""
         request, status = self._request, self._context.status
         if status[STOP]:
             raise Stopped
         if request.skip_positions and position in request.skip_positions:
-            self._dropped[place, position] = Dropped(key, request.skip_positions[position])
+            self._dropped[row, position] = Dropped(key, request.skip_positions[position])
             return False
         if slot is None:
             status[POSITION] = position
         else:
             slot.position = position
         if self._seeder is not None:
-            number = seeds.sample_slot(request.place + place)
-            self._seeder.before_sample(seeds.slot_seed(request.seed, number))
+            number = seeds.sample_number(request.offset + row)
+            self._seeder.before_sample(seeds.seed_for(request.seed, number))
         return True
 
-    def _keep(self, place: int, position: int, key: Any, began: float) -> None:
+    def _keep(self, row: int, position: int, key: Any, began: float) -> None:
         if self._times is not None:
             self._times.append((time.monotonic() - began, position))
-        self._keys[place] = key
+        self._keys[row] = key
         if self._seeder is not None:
             self._seeder.after_sample()
         rows = self._rows
-        if rows is not None and not rows.add(self._samples, place, place):
+        if rows is not None and not rows.add(self._samples, row, row):
             self._rows = None
 
-    def _drop(self, place: int, position: int, key: Any, error: BaseException) -> None:
+    def _drop(self, row: int, position: int, key: Any, error: BaseException) -> None:
         error = blame_sample(error, self._spec, key)
         if self._spec.on_error == "raise":
             raise error
-        self._dropped[place, position] = Dropped(key, Failure.capture(error, self._context.place))
+        self._dropped[row, position] = Dropped(key, Failure.capture(error, self._context.where))
         if len(self._dropped) > self._spec.max_errors:
             raise error

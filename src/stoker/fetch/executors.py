@@ -60,6 +60,8 @@ class _Run:
 
 
 class SampleExecutor:
+    """What loads several samples of a batch at once. It tunes how many under threads="auto"."""
+
     def __init__(self, status: memoryview, spec: FetchSpec, first: int) -> None:
         self._status = status
         self._autotuner = ThreadAutotuner(first, spec.cores) if spec.threads == "auto" else None

@@ -42,7 +42,7 @@ class Failure:
     cause: Failure | None = None
 
     @classmethod
-    def capture(cls, error: BaseException, place: str, *, with_cause: bool = True) -> Failure:
+    def capture(cls, error: BaseException, where: str, *, with_cause: bool = True) -> Failure:
         kind = type(error)
         limit = _FRAMES_OF_A_RECURSION if isinstance(error, RecursionError) else None
         trace = "".join(traceback.format_exception(error, limit=limit))
@@ -57,12 +57,12 @@ class Failure:
         return cls(
             lineage=_lineage(kind),
             summary=f"{kind.__name__}: {text_of(error)}",
-            report=f"Caught {kind.__name__} {place}.\nOriginal {trace}",
+            report=f"Caught {kind.__name__} {where}.\nOriginal {trace}",
             args=_try_pickle(error.args),
             attributes={
                 name: data for name, value in attributes.items() if (data := _try_pickle(value))
             },
-            cause=None if cause is None else cls.capture(cause, place, with_cause=False),
+            cause=None if cause is None else cls.capture(cause, where, with_cause=False),
         )
 
     @classmethod

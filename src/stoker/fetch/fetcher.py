@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextvars import Token
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch.utils.data import default_collate, default_convert
@@ -21,11 +21,13 @@ from stoker.fetch.executors import EventLoops
 from stoker.fetch.parts import OpenBatch
 from stoker.fetch.rows import Allocate, InPlaceCollator
 from stoker.fetch.seeding import SampleRng, Seeder
-from stoker.fetch.spec import BatchRequest, Dropped, FetchSpec
+from stoker.fetch.spec import Dropped, FetchSpec
 from stoker.fetch.tensor_dataset import is_plain_subset
 from stoker.fetch.timing import Stopwatch, Timing
 from stoker.fetch.worker_status import PHASE, Phase
+from stoker.images import FastImages
 from stoker.scheduling import seeds
+from stoker.scheduling.request import BatchRequest
 
 # An exit is no way for a sample to end: it would pass for the end of the epoch, or of the program.
 SAMPLE_ERRORS = (Exception, SystemExit)
@@ -36,19 +38,19 @@ class RowWriter(Protocol):
         """Move large fields of samples[index] into the batch. False: no later sample need try."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FetchContext:
     """What the process that fetches provides."""
 
     status: memoryview
-    place: str  # for errors: "in ..."
+    where: str  # for errors: "in ..."
     worker: int | None = None
     allocate: Allocate | None = None
     open_batch: OpenBatch | None = None
     seeder: Seeder | None = None
     prepare_thread: Callable[[], object] = object
     observe: Callable[[Any], object] = id  # shown the samples before collate_fn can change them
-    event_loops: EventLoops = field(default_factory=EventLoops)
+    event_loops: EventLoops | None = None  # to keep between iterators
     first_threads: int = 1  # where "auto" starts
     generators: Callable[[], dict[str, Any]] = rng_state.global_generators  # with its own
 
@@ -66,6 +68,7 @@ class Fetcher:
         self._status = context.status
         self._rows: RowWriter | None = None
         self.stopwatch = Stopwatch(context.status, watched=spec.worker_hook is not None)
+        self.fast_images = FastImages(enabled=spec.fast_images)
         self.samples: Any = []
         self.keys: Sequence[Any] = ()
         self.dropped: list[Dropped] = []
@@ -76,7 +79,8 @@ class Fetcher:
     def fetch(self, request: BatchRequest) -> Any:
         token = self._renew_rng(request)
         try:
-            return self._fetch(request)
+            with self.fast_images:
+                return self._fetch(request)
         finally:
             sample_rng.source.reset(token)
 
@@ -114,9 +118,9 @@ class Fetcher:
             self._rows = InPlaceCollator(capacity, allocate, promotes=self._spec.by_sample)
         return self._rows
 
-    def _seed_all(self, request: BatchRequest, slot: int) -> None:
+    def _seed_all(self, request: BatchRequest, number: int) -> None:
         if self._context.seeder is not None:
-            self._context.seeder.seed_all(seeds.slot_seed(request.seed, slot))
+            self._context.seeder.seed_all(seeds.seed_for(request.seed, number))
 
     def _collate(self, request: BatchRequest) -> Any:
         self._status[PHASE] = Phase.COLLATE
@@ -127,7 +131,7 @@ class Fetcher:
             if isinstance(self._rows, InPlaceCollator):
                 return self._rows.collate(self.samples)
             if spec.collate_fn not in (default_collate, default_convert):
-                self._seed_all(request, seeds.collate_slot(request.place))
+                self._seed_all(request, seeds.collate_number(request.offset))
             return spec.collate_fn(self.samples if spec.batched else self.samples[0])
         except SAMPLE_ERRORS as error:
             raise blame(error, "collate_fn", self._explain_collate(error))  # noqa: B904

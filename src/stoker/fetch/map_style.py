@@ -14,14 +14,15 @@ from torch.utils.data import StackDataset
 from stoker.errors import name_samples
 from stoker.fetch import tensor_dataset
 from stoker.fetch.batch_builder import BatchBuilder, IsAsync, Read
-from stoker.fetch.executors import AsyncExecutor, SampleExecutor, ThreadExecutor
+from stoker.fetch.executors import AsyncExecutor, EventLoops, SampleExecutor, ThreadExecutor
 from stoker.fetch.fetcher import SAMPLE_ERRORS, FetchContext, Fetcher, blame, blame_sample
 from stoker.fetch.parts import Part, PartWriter
 from stoker.fetch.rows import InPlaceCollator, allocate_privately
 from stoker.fetch.seeding import identify_sample
-from stoker.fetch.spec import BatchRequest, FetchSpec, ListedKeys
+from stoker.fetch.spec import FetchSpec, ListedKeys
 from stoker.fetch.worker_status import PHASE, POSITION, STOP, Phase, Stopped
 from stoker.scheduling import seeds
+from stoker.scheduling.request import BatchRequest
 from stoker.system import native_pools
 from stoker.transport import packing
 
@@ -126,7 +127,7 @@ class MapFetcher(Fetcher):
         read_all = self._spec.dataset.__getitems__
 
         def load() -> None:
-            self._seed_all(request, seeds.sample_slot(request.place))
+            self._seed_all(request, seeds.sample_number(request.offset))
             self._status[PHASE] = Phase.GETITEMS
             keys = self.keys
             self.samples = read_all(keys.as_given if isinstance(keys, ListedKeys) else keys)
@@ -159,7 +160,8 @@ class MapFetcher(Fetcher):
                     self._load_carefully(request, read, self._executor)
             except IsAsync:
                 self.close()
-                first, loops = self._context.first_threads, self._context.event_loops
+                first = self._context.first_threads
+                loops = self._context.event_loops or EventLoops()
                 self._executor = AsyncExecutor(self._status, self._spec, first, loops)
                 continue
             except Exception:
@@ -205,11 +207,17 @@ class MapFetcher(Fetcher):
         """With seeds, an error policy, or several samples at once."""
         first = 0 if request.part is None else request.part.start
         filling = BatchBuilder(
-            self._spec, self._context, request, read, self._rows, self.stopwatch.times
+            self._spec,
+            self._context,
+            request,
+            read,
+            self._rows,
+            self.stopwatch.times,
+            self.fast_images,
         )
         self._status[POSITION], self._status[PHASE] = first, Phase.SAMPLE
         if self._spec.threads != 1:
-            self._seed_all(request, seeds.sample_slot(request.place + first))
+            self._seed_all(request, seeds.sample_number(request.offset + first))
         try:
             filling.run(executor)
         finally:
@@ -219,5 +227,5 @@ class MapFetcher(Fetcher):
     def _identify(self, request: BatchRequest) -> tuple[int, ...]:
         phase = self._status[PHASE]
         if phase == Phase.COLLATE:
-            return seeds.collate_slot(request.place), 0, request.seed
+            return seeds.collate_number(request.offset), 0, request.seed
         return identify_sample(request, self._status[POSITION] if phase == Phase.SAMPLE else 0)

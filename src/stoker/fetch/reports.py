@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stoker.errors import is_own_file, name_samples, show
-from stoker.fetch.spec import BatchRequest
 from stoker.fetch.worker_status import Activity, Phase
+from stoker.scheduling.request import BatchRequest
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MAX_FRAMES = 12
+_MAX_THREAD_NAMES = 4
 AWAITING = "Task"  # heads the frames of a suspended coroutine in a dump
 
 _STAGES = {
@@ -65,6 +66,8 @@ _OTHERWISE = "The last line above is slow, or loops without end. Check it with t
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str
@@ -130,6 +133,23 @@ def likely_cause(stack: Sequence[Frame]) -> str:
             if re.search(pattern, clue):
                 return cause
     return _OTHERWISE if stack else "Its stack could not be read; the machine may be overloaded."
+
+
+def name_threads(names: Sequence[str]) -> str:
+    shown = ", ".join(sorted(set(names))[:_MAX_THREAD_NAMES])
+    count = "other thread" if len(names) == 1 else f"{len(names)} other threads"
+    return f"the training process's {count} ({shown})"
+
+
+def deadlock_advice(missing_threads: Sequence[str]) -> str:
+    """For a deadlock that is proven, and so is neither slow code nor an endless loop."""
+    advice = "It takes a lock that it holds, or waits for what no thread will provide."
+    if not missing_threads:
+        return f"{advice} Check the last line above. A lock that was held at a fork stays held."
+    return (
+        f"{advice} A fork copies the locks but not {name_threads(missing_threads)}. If one of "
+        'those is the cause, pass multiprocessing_context="spawn".'
+    )
 
 
 def stuck(headline: str, stack: Sequence[Frame], closing: str = "") -> str:

@@ -112,6 +112,10 @@ def clone(generator: Any) -> Any:
     return twin
 
 
+def portable(states: dict[str, Any]) -> dict[str, Any]:
+    return states
+
+
 def set_states(generators: dict[str, Any], states: dict[str, Any]) -> None:
     for name in generators.keys() & states.keys():
         set_state(generators[name], states[name])

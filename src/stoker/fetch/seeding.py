@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from stoker.fetch import rng_state
-from stoker.fetch.spec import BatchRequest
 from stoker.scheduling import seeds
+from stoker.scheduling.request import BatchRequest
 
 Reseed = Callable[[int], object]
 
@@ -38,8 +38,8 @@ class SampleRng:
 
 
 def identify_sample(request: BatchRequest, position: int) -> tuple[int, ...]:
-    attempt, place = divmod(position, len(request.keys))
-    return seeds.sample_slot(request.place + place), attempt, request.seed
+    attempt, row = divmod(position, len(request.keys))
+    return seeds.sample_number(request.offset + row), attempt, request.seed
 
 
 def _reseeder(name: str, generator: Any) -> Reseed:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch.utils.data import IterableDataset, default_collate
 
+from stoker.scheduling.request import BatchRequest
+
 if TYPE_CHECKING:  # importing stoker reaches this file, and must stay cheap
     from stoker.fetch.failure import Failure
-    from stoker.transport.packing import Packed
 
 ErrorPolicy = Literal["raise", "skip", "replace"]
 Executor = Literal["local", "ray"]
@@ -21,6 +21,8 @@ WorkerHook = Callable[[int | None, memoryview], object]
 
 @dataclass(frozen=True)
 class FetchSpec:
+    """The part of a loader's configuration that is sent to its workers."""
+
     dataset: Any
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None
@@ -34,10 +36,12 @@ class FetchSpec:
     has_peers: bool = False  # other ranks, which must get as many batches
     executor: Executor = "local"
     worker_hook: WorkerHook | None = None
+    audit: bool = True
+    fast_images: bool = True
+    is_iterable: bool = field(init=False)
 
-    @property
-    def is_iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_iterable", isinstance(self.dataset, IterableDataset))
 
     @property
     def caps_native_threads(self) -> bool:
@@ -58,31 +62,9 @@ class ListedKeys(list[Any]):
     as_given: Any
 
 
-class BatchRequest(NamedTuple):
-    """One batch to load, or a part of one.
-
-    A position counts through the keys. Each further round of that length stands for another
-    attempt to fill the same places, with spare keys.
-    """
-
-    keys: Sequence[Any]  # without batching, the one key
-    place: int  # of its first sample in the epoch
-    seed: int  # the epoch's, with the rank in it
-    number: int = 0  # of the batch in the sampler's pass
-    spares: Sequence[Any] = ()  # keys that may stand in for bad samples
-    skip_positions: Mapping[int, Failure] | None = None  # positions that kill a worker
-    one_by_one: bool = False  # look for the sample that kills a worker
-    part: range | None = None  # load these positions, and leave the collating to another
-    gathered: Sequence[Packed] = ()  # parts to collate
-
-    def key_at(self, position: int) -> Any:
-        if position < len(self.keys):
-            return self.keys[position]
-        draw = random.Random(f"{self.seed}/{self.place}/{position}")
-        return self.spares[draw.randrange(len(self.spares))]
-
-
 class Dropped(NamedTuple):
+    """A sample that on_error skipped or replaced."""
+
     key: Any
     failure: Failure
 

@@ -12,10 +12,11 @@ import torch
 from stoker.compat import hf_datasets
 from stoker.fetch import rng_state
 from stoker.fetch.copies import PerThreadCopies
+from stoker.system.throttle import Throttle
 
 _FREE = 0.0005  # seconds that a snapshot may take and still follow every batch
 _NO_ACCIDENT = 0.02  # beyond this, one slow snapshot is evidence enough
-_MAX_OF_THE_TIME = 0.05
+_MAX_SHARE_OF_TIME = 0.05
 
 
 class SavedState(NamedTuple):
@@ -84,9 +85,9 @@ def reopen(
     return iterator, its_own | rng_state.moved(generators, before)
 
 
-def go_past(source: Any, saved: SavedState, *, runs_out: bool) -> None:
+def go_past(source: Any, saved: SavedState, *, read_to_end: bool) -> None:
     """Load a state from an earlier pass, and read on to that pass's end if the run did."""
-    if runs_out:
+    if read_to_end:
         deque(reopen(source, saved, {})[0], maxlen=0)
     else:
         load(source, saved.own)
@@ -98,21 +99,20 @@ class StateSaver:
     def __init__(self, detach: Callable[[SavedState], Any]) -> None:
         self._detach = detach
         self._costs: deque[float] = deque([0.0, 0.0], maxlen=3)  # a first call may be slow
-        self._due = 0.0
-        self.problem = ""
+        self._throttle = Throttle(_MAX_SHARE_OF_TIME, _FREE)
+        self.error = ""
         """Why there are none. A run that never saves must not fail for that."""
 
     def take(self, source: Any, iterator: Any) -> Any:
-        if self.problem or time.monotonic() < self._due:
+        if self.error or not self._throttle.is_due:
             return None
         began = time.thread_time()
         try:
             detached = self._detach(snapshot(source, iterator))
         except Exception as error:
-            self.problem = f"{type(error).__name__}: {error}"
+            self.error = f"{type(error).__name__}: {error}"
             return None
         self._costs.append(time.thread_time() - began)
         cost = self._costs[-1] if self._costs[-1] > _NO_ACCIDENT else min(self._costs)
-        if cost > _FREE:
-            self._due = time.monotonic() + cost / _MAX_OF_THE_TIME
+        self._throttle.spent(cost)
         return detached

@@ -7,6 +7,7 @@ that the script opens, and a script without a guard runs again.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -18,6 +19,30 @@ from stoker.inspect import graph
 _UNTOUCHED = ["__main__"]
 # An older server could find another module of the same name.
 _SERVER_HAS_OUR_PATH = sys.version_info >= (3, 13, 1)
+
+_clean_server: int | None = None  # the pid of one that `start_clean` started
+
+
+def start_clean() -> bool:
+    """Start a server that imports only torch and stoker. False if another kind is in the way."""
+    global _clean_server
+    server = vars(forkserver).get("_forkserver")
+    if (running := getattr(server, "_forkserver_pid", None)) is not None:
+        return bool(running == _clean_server)
+    if getattr(server, "_preload_modules", None) != _UNTOUCHED:
+        return False
+    forkserver.set_forkserver_preload(["stoker.worker.main"])
+    before = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    try:
+        forkserver.ensure_running()
+    finally:
+        forkserver.set_forkserver_preload(list(_UNTOUCHED))
+        del os.environ["PYTHONPATH"]
+        if before is not None:
+            os.environ["PYTHONPATH"] = before
+    _clean_server = getattr(server, "_forkserver_pid", None)
+    return _clean_server is not None
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from collections.abc import Callable
 import psutil
 
 from stoker.fetch.worker_status import ALARM, HELPER_THREAD
-from stoker.system import memory, procfs
+from stoker.system import lifeline, memory, procfs, waits
 from stoker.worker import signals
 
 _PROOF_SECONDS = 0.4
+_MAX_IDLE_CPU = 0.1  # of a core
 # On ARM, SIGTRAP ends native code that on x86 ends in SIGILL.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP")
-_SENT_BY_THE_KERNEL = {
+_OTHER_SIGNALS = {
+    "SIGTERM": "Another program sent the signal, or native code raised it to abort.",
     "SIGXCPU": "It reached the limit on CPU time. Raise `ulimit -t`.",
     "SIGXFSZ": "It reached the limit on a file's size. Raise `ulimit -f`.",
     "SIGSYS": "It made a system call that this sandbox forbids. Check its seccomp profile.",
@@ -25,7 +28,7 @@ _SENT_BY_THE_KERNEL = {
 
 
 class DeadlockProof:
-    """Every thread waits, without a timeout, for another thread of the same process.
+    """The proof that every thread waits, with no timeout, for another of the same process.
 
     Two looks with the same context-switch counts show that they all did so at one moment. Only a
     signal can then wake the process, so the worker is asked whether it has an alarm pending.
@@ -60,6 +63,56 @@ class DeadlockProof:
         return True
 
 
+class IdleWait:
+    """The suspicion that a forked worker waits for a thread that stayed in the training process.
+
+    It uses next to no CPU, and waits for nothing outside itself: no disk, server, child or shared
+    lock. A single long sleep ends by itself. None of this is proof: a slow sample may look alike.
+    """
+
+    def __init__(self, pid: int, status: memoryview) -> None:
+        self._pid = pid
+        self._status = status
+        self._since = time.monotonic()
+        self._cpu_before = 0.0
+        self._first: dict[int, waits.Wait] | None = None
+
+    def seconds(self, *, is_iterable: bool) -> float:
+        """For how long it has looked so. Call it several times a second."""
+        now = time.monotonic()
+        threads = waits.thread_waits(self._pid, ignoring=self._status[HELPER_THREAD])
+        try:
+            cpu = sum(psutil.Process(self._pid).cpu_times()[:2])
+        except psutil.Error:
+            return 0.0
+        is_busy = cpu - self._cpu_before > _MAX_IDLE_CPU * max(1.0, now - self._since)
+        if self._first is None or threads is None or is_busy or self._is_explained(threads):
+            self._first = threads
+            self._since = now
+            self._cpu_before = cpu
+            return 0.0
+        # A second reader of an IterableDataset's source might take records away from the first.
+        may_await_server = is_iterable or any(wait.kind == "poll" for wait in threads.values())
+        if may_await_server and waits.network_sockets(self._pid) - waits.network_sockets(
+            os.getpid()
+        ):
+            return 0.0
+        return now - self._since
+
+    def _is_explained(self, threads: dict[int, waits.Wait]) -> bool:
+        first = self._first or {}
+        return bool(lifeline.descendants(self._pid) if self._status[HELPER_THREAD] else ()) or any(
+            wait.kind == "outside" or (wait.kind == "sleep" and wait == first.get(thread))
+            for thread, wait in threads.items()
+        )
+
+
+def is_crash(exit_code: int | None) -> bool:
+    """Whether a worker that ended so may have ended itself."""
+    own = {getattr(signal, name, None) for name in (*_CRASHES, "SIGTERM")}
+    return exit_code is not None and (exit_code >= 0 or -exit_code in own)
+
+
 def is_suspended(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
@@ -67,7 +120,9 @@ def is_suspended(pid: int) -> bool:
         return False
 
 
-class Coroner:
+class ExitDescriber:
+    """The words for how a worker ended. It counts the kernel's kills for memory from its start."""
+
     def __init__(self) -> None:
         self._memory_kills = memory.kills_so_far()
 
@@ -97,4 +152,4 @@ class Coroner:
             )
         if name in _CRASHES:
             return ending, "Native code crashed, often on a corrupt file. Check this sample's data."
-        return ending, _SENT_BY_THE_KERNEL.get(name, "Another program sent the signal.")
+        return ending, _OTHER_SIGNALS.get(name, "Another program sent the signal.")

@@ -17,14 +17,15 @@ from stoker.system import WINDOWS, forks, lifeline, on_linux_route, procfs
 from stoker.system.lifeline import Pipe
 from stoker.transport.channel import Channel, wait_for
 from stoker.worker import signals
-from stoker.worker.arguments import WorkerChannels, WorkerSetup
+from stoker.worker.arguments import StatusBuffer, WorkerChannels, WorkerSetup
 from stoker.worker.main import run_worker
-from stoker.worker.status_buffer import StatusBuffer
 
 _TO_VANISH = 5.0  # a process in uninterruptible I/O outlives even SIGKILL
 
 
 class WorkerProcess(forks.ForkAware):
+    """The `Worker` that is a child process on this machine."""
+
     lag = 0.0
 
     def __init__(
@@ -66,6 +67,7 @@ class WorkerProcess(forks.ForkAware):
         finally:
             for end in theirs:
                 end.close()
+        self.missing_threads = procfs.other_threads() if method == "fork" else []
         if on_linux_route():
             with contextlib.suppress(AttributeError, OSError):
                 self._pidfd = os.pidfd_open(self.pid)
@@ -89,9 +91,10 @@ class WorkerProcess(forks.ForkAware):
     def deadlock_proof(self) -> probes.DeadlockProof:
         return probes.DeadlockProof(self.pid, self.status, self.signal)
 
-    def examine(self, coroner: probes.Coroner) -> Death:
+    def describe_exit(self, describer: probes.ExitDescriber) -> Death:
         self.wait_for_exit(time.monotonic() + 1)
-        return Death(*coroner.explain(self.process.exitcode), self.read_traceback())
+        code = self.process.exitcode
+        return Death(*describer.explain(code), self.read_traceback(), crashed=probes.is_crash(code))
 
     def silence(self) -> None:
         return None
@@ -102,6 +105,9 @@ class WorkerProcess(forks.ForkAware):
     def ask_to_stop(self) -> None:
         self.status[STOP] = self.status[STOP] or 1
         self.channel.hang_up()
+
+    def interrupt(self) -> None:
+        self.signal(signals.INTERRUPT)
 
     def activity(self) -> Activity:
         return worker_status.activity(self.status)
@@ -125,7 +131,8 @@ class WorkerProcess(forks.ForkAware):
         while not WINDOWS and wait_for([descriptor], [], patience):
             if not (chunk := os.read(descriptor, 1 << 16)):
                 break
-            text, patience = text + chunk, 0.03
+            text += chunk
+            patience = 0.03
         return text.decode(errors="replace")
 
     def wait_for_exit(self, deadline: float) -> bool:
@@ -135,7 +142,7 @@ class WorkerProcess(forks.ForkAware):
             self.process.join()
         return not self.process.is_alive()
 
-    def would_lose_work(self, *, after_epoch: bool) -> bool:
+    def needs_more_time(self, *, after_epoch: bool) -> bool:
         """A half-written file, threads with work left over, or an interpreter's own clean-up."""
         tidying = self.method == "spawn" and self.status[STOP] == signals.FINISHED
         if (after_epoch or tidying) and not procfs.blocked_threads(

@@ -1,354 +1,424 @@
-"""Watches the pool while the loop waits: reports stalls, and replaces workers that fail."""
+"""Decides, from what the pool sees, which workers to report, replace or start another way."""
 
 from __future__ import annotations
 
 import math
-import signal
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stoker.errors import Kind
-from stoker.fetch import reports, worker_status
+from stoker.errors import Kind, log
+from stoker.fetch import reports
 from stoker.fetch.failure import Failure
 from stoker.fetch.spec import FetchSpec
-from stoker.fetch.worker_status import Activity, Phase
-from stoker.pool import probes
-from stoker.pool.handle import Death, Proof
-from stoker.pool.ladder import Ladder, WorkersUnusable
-from stoker.pool.pool import Arrival, Pool, Seat, Task
-from stoker.scheduling.recovery import Cause, Fault, Recovery, Verdict
-from stoker.scheduling.stalls import StallClock, check_interval
-from stoker.transport import packing
+from stoker.fetch.worker_status import Phase
+from stoker.pool.handle import Death
+from stoker.pool.pool import TrialAnswered, Troubled, WorkerPool, failures_in
+from stoker.pool.slot import MAX_START_SECONDS, Symptom, WorkerStatus
+from stoker.safety.rules import BUILD_PER_WORKER
+from stoker.scheduling.recovery import Action, Cause, Fault, Recovery
+from stoker.scheduling.request import BatchRequest
+from stoker.scheduling.start_policy import Hazard, StartHistory
 from stoker.worker.payload import Unpicklable
+from stoker.worker.protocol import Result
 
-_CUDA_AFTER_FORK = ("Cannot re-initialize CUDA in forked", "Cannot re-initialize XPU in forked")
-_SUSPECT_AFTER = 0.2
-_RESUME_AFTER = 5.0
-_MAX_RESTART = 60.0  # not counted against `timeout`
-
-_SAME_DRAWS = (
+# In an exception's own message, and not as part of a path or a key. CUDA's second does not say so.
+_BLAMES_FORK = re.compile(
+    r"(?<![/\\_'\"-])\bfork(s|ed|ing)?\b(?![/\\_'\"]|\.\w)|CUDA.*initialization error",
+    re.IGNORECASE,
+)
+_MAX_TRIALS = 3  # for a loader, since a slow dataset would have each of its batches tried
+_IN_DATASET = (Phase.SAMPLE, Phase.GETITEMS)
+_REPLACED = (
     "The epoch goes on with the same batches and random draws; "
     "any other state in that worker starts again."
 )
-_NOW_FRESH = (
-    "This loader's workers now start as fresh interpreters, which takes longer; "
-    "persistent_workers=True does it only once. They get the globals that the dataset's code "
-    "names, but no other change to a module."
+_SPAWNED = (
+    "A spawned worker loaded the same batch, so the fork is the cause: this loader's workers are "
+    "now spawned, and give the same batches and random draws. They get the globals that the "
+    "dataset's own code names, but no other change to a module.\n"
+    'Fix: To skip the failed attempt, pass multiprocessing_context="spawn".'
 )
 _REFUSALS = {
-    Verdict.FAIL_REPLAY: "It is not replaced: a new worker would repeat records already given.",
-    Verdict.FAIL_SAMPLE: 'This sample failed twice. To leave it out, pass on_error="skip".',
-    Verdict.FAIL_BATCH: "The batch fails each time, though no one sample of it does.",
-    Verdict.FAIL_RESTARTS: "It is not replaced: this epoch has used up max_restarts.",
+    Action.FAIL_REPLAY: "It is not replaced: a new worker would repeat records already given.",
+    Action.FAIL_SAMPLE: 'This sample failed each time. To leave it out, pass on_error="skip".',
+    Action.FAIL_BATCH: "The batch fails each time, though no one sample of it does.",
+    Action.FAIL_RESTARTS: "It is not replaced: this epoch has used up max_restarts.",
 }
 
 
+class WorkersUnusable(Exception):
+    """The signal that this pool cannot go on. The loader's `StartHistory` says what can."""
+
+
+class TimedOut(Exception):
+    """The signal that `timeout` has passed. The pool is intact, and the wait can be resumed."""
+
+
 class Limits(NamedTuple):
+    """The loader's arguments that bound waits and restarts."""
+
     timeout: float
     stall_warning: float
     max_restarts: int
 
 
-class TimedOut(Exception):
-    """The pool is intact, and the wait can be taken up again."""
+class Report(NamedTuple):
+    """What was seen of a fault, and its likely cause if the fork is not."""
+
+    seen: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.seen}\nLikely cause and fix: {self.advice}" if self.advice else self.seen
 
 
-class _Watch:
-    def __init__(self, patience: float) -> None:
-        self.clock = StallClock(patience)
-        self.stalled = 0.0
-        self.proof: Proof | None = None
-        self.resumed = False
+@dataclass
+class _Retry:
+    """A fault whose task is being loaded again. The outcome decides what the user is told."""
+
+    fault: Fault
+    report: Report
+    suspects: set[Hashable] = field(default_factory=set)
+    spawned: bool = False  # to find out whether the fork was the cause
+    is_told: bool = False
 
 
 class Supervisor:
+    """The handler of a pool's faults. It reads statuses, and acts through the pool's methods."""
+
     def __init__(
         self,
-        pool: Pool,
-        ladder: Ladder,
+        pool: WorkerPool,
         spec: FetchSpec,
         limits: Limits,
-        on_restart: Callable[[], None],
+        history: StartHistory,
+        warnings: list[tuple[Kind, str]],
+        *,
+        has_helper_threads: bool,
+        on_fault: Callable[[str, str], None],
     ) -> None:
-        self._pool, self._ladder, self._spec, self._limits = pool, ladder, spec, limits
-        self._on_restart = on_restart
-        self._watches: dict[Seat, _Watch] = {}
-        self._coroner = probes.Coroner()
+        """It adds to `warnings`, for its owner to give. `on_fault` is the observer's `noted`."""
+        self._pool = pool
+        self._spec = spec
+        self._limits = limits
+        self._history = history
+        self._has_helper_threads = has_helper_threads
+        self.pass_number: Callable[[BatchRequest], int] = lambda request: 0
+        """Limits are for an epoch or, under an endless sampler, for a pass over the dataset."""
         self._losses: dict[str | None, float] = {}  # when each machine was last found gone
-        self._interval = check_interval(limits.timeout, limits.stall_warning)
-        self._next_check = time.monotonic() + self._interval
-        self._waiting_since = 0.0
-        # Topics and messages, for the owner to give, as one may be raised as an error.
-        self.warnings: list[tuple[Kind, str]] = []
+        self._last_tried: object = None
+        self.retries: dict[int, _Retry] = {}  # by worker
+        self.restarts = 0
+        self._warnings = warnings
+        self._on_fault = on_fault
         self.start_epoch()
 
-    def start_epoch(self) -> None:
+    def start_epoch(self, pass_number: int = 0) -> None:
         may_drop = self._spec.on_error != "raise" and not self._spec.is_iterable
-        self._recovery = Recovery(self._limits.max_restarts, may_drop=may_drop)
-        self._suspects: dict[int, set[object]] = {}
+        self._recovery = Recovery(self._limits.max_restarts, self._history, may_drop=may_drop)
+        self._pass = pass_number
 
-    def _watch(self, seat: Seat) -> _Watch:
-        return self._watches.get(seat) or _Watch(self._limits.stall_warning)
+    # Results.
 
-    def start_waiting(self) -> None:
-        self._waiting_since = time.monotonic()
+    def accepts(self, worker: int, result: Result) -> bool:
+        """False if the result is a fault of the fork's, and its worker has been replaced."""
+        status = self._pool.status(worker)
+        failures = failures_in(result)
+        retry = self.retries.get(worker)
+        if retry is not None and retry.spawned and result.failed_to_start:
+            self._give_up_spawning(status, retry, f"it fails to start ({failures[0].summary})")
+            return False
+        refusal = next((f for f in failures if _BLAMES_FORK.search(f.summary)), None)
+        is_suspect = status.method == "fork" or self._is_from_fork_server(status)
+        is_new = Cause.REFUSED not in self._history.not_the_forks_fault
+        if refusal is not None and is_suspect and is_new and not status.would_replay:
+            report = Report(f"{status.name} raised {refusal.summary}")
+            self._recover(status, Cause.REFUSED, report)
+            return False
+        if retry is not None:
+            self._conclude(worker, cured=refusal is None)
+        return True
 
-    def time_to_next_check(self) -> float:
-        return max(0.0, self._next_check - time.monotonic())
+    def _conclude(self, worker: int, *, cured: bool) -> None:
+        retry = self.retries.pop(worker)
+        self._recovery.loaded(worker, retry.suspects)
+        if retry.spawned and not cured:
+            self._clear_the_fork(retry.fault.cause)
+        elif retry.spawned:
+            self._history.fork_problem = self._history.fork_problem or retry.fault.cause.value
+            if not self._history.spawn_works:
+                self._history.spawn_works = True
+                self._warnings.append(("spawned", f"{retry.report.seen}\n{_SPAWNED}"))
+        elif not retry.is_told:
+            self._tell_of_restart(retry)
+            for other in self.retries.values():  # one cause, one message
+                other.is_told |= (
+                    other.fault.cause is retry.fault.cause and not other.fault.has_loaded
+                )
 
-    def collect(self, ready: set[int]) -> list[Arrival]:
-        arrivals, gone = self._pool.collect(ready)
-        arrivals = self._screen(arrivals)
-        for seat in gone:
-            if not seat.worker.is_alive() or seat.worker.channel.peer_gone:
-                self._bury(seat)
-        now = time.monotonic()
-        if arrivals:
-            self._waiting_since = now
-        if now >= self._next_check:
-            self._next_check = now + self._interval
-            self._pool.share_sigterm_policy()
-            self._watches = {seat: self._watch(seat) for seat in self._pool.seats}
-            for seat in self._pool.seats:
-                self._check(seat, now)
-        return arrivals
+    def _tell_of_restart(self, retry: _Retry) -> None:
+        retry.is_told = True
+        self._warnings.append(("restart", f"{retry.report}\nThe worker was replaced. {_REPLACED}"))
 
-    def _screen(self, arrivals: list[Arrival]) -> list[Arrival]:
-        """Note what each result tells, and take back those that failed only for being forked."""
-        accepted, redo = [], dict[Seat, list[Arrival]]()
-        for arrival in arrivals:
-            seat, result = arrival.seat, arrival.result
-            if seat in redo or self._needs_fresh_cuda(arrival):
-                redo.setdefault(seat, []).append(arrival)
-                continue
-            accepted.append(arrival)
-            seat.gave_data = result.outcome is not None or not self._spec.is_iterable
-            seat.setup.heritage.rng_states.update(result.rng_states)
-            if result.evidence is not None:
-                seat.setup.heritage.late_generators.update(result.evidence.late_generators)
-                seat.has_cursor |= result.evidence.has_cursor
-            if self._suspects:
-                self._recovery.finished(self._suspects.pop(result.task, set()))
-        for seat, failed in redo.items():
-            for arrival in reversed(failed):
-                self._pool.discard(arrival)
-                seat.tasks.appendleft(arrival.task)
-            self._recover(
-                seat, Cause.NEEDS_CUDA, f"{self._name(seat)} cannot use CUDA after a fork."
-            )
-        return accepted
+    def close(self) -> None:
+        """Tell of the faults whose retries will never be answered."""
+        untold = [retry for retry in self.retries.values() if not retry.is_told]
+        if untold and untold[0].fault.cause in (Cause.CRASHED, Cause.DEADLOCKED):
+            self._tell_of_restart(untold[0])
+        if not self._history.spawn_works:
+            self._history.fork_problem = ""
+        self.retries.clear()
 
-    def _needs_fresh_cuda(self, arrival: Arrival) -> bool:
-        return (
-            any(text in f.report for f in arrival.failures() for text in _CUDA_AFTER_FORK)
-            and arrival.seat.worker.method == "fork"
-            and not self._would_replay(arrival.seat)
-        )
+    # Exits and stalls.
 
-    def _bury(self, seat: Seat) -> None:
-        worker = seat.worker
-        death = worker.examine(self._coroner)
-        if death.fatal or death.lost_with is not None:
-            self._relocate(seat, death)
-            return
-        ending, cause, dump = death.ending, death.cause, death.dump
-        stack = reports.show_stack(reports.loading_stack(dump, reports.crashed_thread(dump)))
-        others = len(worker_status.in_flight(worker.status)) - 1
-        beside = f", or one of {others} others in flight" if others > 0 else ""
-        lines = [f"{self._name(seat)} {ending} {self._where(seat)}{beside}.", stack]
-        report = "\n".join([*filter(None, lines), f"Likely cause and fix: {cause}"])
-        self._recover(seat, Cause.DIED, report)
-
-    def _relocate(self, seat: Seat, death: Death) -> None:
-        """All the workers that one machine takes along cost one restart, and one warning."""
-        report = f"{self._name(seat)} {death.ending}.\nLikely cause and fix: {death.cause}"
-        if death.fatal:
-            raise RuntimeError(report)
-        is_news = seat.worker.started > self._losses.get(death.lost_with, -math.inf)
-        fault = Fault(Cause.DIED, seat.setup.id, False, would_replay=self._would_replay(seat))
-        self._pool.vacate(seat)
-        if is_news or fault.would_replay:
-            self._losses[death.lost_with] = time.monotonic()
-            if (verdict := self._recovery.decide(fault)) in _REFUSALS:
-                raise RuntimeError(f"{report}\n{_REFUSALS[verdict]}")
-            self._note_restart(report, "It is replaced, as is any other worker lost there.")
-        self._replace(seat, fresh=False)
-
-    @staticmethod
-    def _is_finding_its_host(seat: Seat, now: float) -> bool:
-        """A cluster takes seconds to start an actor, which is no stall of the dataset's."""
-        worker = seat.worker
-        return not worker.pid and now - worker.started < _MAX_RESTART
-
-    def _check(self, seat: Seat, now: float) -> None:
-        watch, worker = self._watches[seat], seat.worker
-        if not worker.is_alive() and not worker.channel.has_input():
-            self._bury(seat)  # its children kept its descriptors open
-            return
-        busy = (bool(seat.tasks) or seat.joining) and seat.need is None
-        busy = busy and not self._is_finding_its_host(seat, now)
-        doing = (worker.pid, worker.activity(), seat.messages_heard) if busy else None
-        watch.stalled = watch.clock.observe(doing, now) - worker.lag
-        if watch.stalled < min(_SUSPECT_AFTER, self._limits.stall_warning):
-            watch.proof, watch.resumed = None, False
-            return
-        if worker.activity().phase is not Phase.LAUNCHING:
-            watch.proof = watch.proof or worker.deadlock_proof()
-            if watch.proof.holds():
-                self._recover(seat, Cause.DEADLOCKED, self._stuck(seat, "is deadlocked"))
-                return
-        if watch.stalled >= _RESUME_AFTER and not watch.resumed and worker.is_suspended():
-            watch.resumed = True
-            worker.signal(signal.SIGCONT)
-            report = self._stall_report(seat, suspended=True)
-            self.warnings.append(("stall", f"{report} It was sent SIGCONT."))
-        elif watch.clock.report_due(watch.stalled):
-            closing = "The loader keeps waiting. Set timeout= to raise, or a longer stall_warning=."
-            self.warnings.append(("stall", f"{self._stall_report(seat)}\n{closing}"))
-
-    def check_timeout(self) -> None:
-        """Called when a wait has brought nothing."""
-        timeout, now = self._limits.timeout, time.monotonic()
-        if not timeout or now - self._waiting_since < timeout:
-            return
-        busy = [seat for seat in self._pool.seats if seat.tasks and seat.need is None]
-        if not busy:
-            return
-        seat = min(busy, key=lambda seat: seat.tasks[0].number)
-        phase = seat.worker.activity().phase
-        headline = f"DataLoader timed out after {timeout} seconds. "
-        if (
-            (seat.replaced or seat.worker.method == "ray")
-            and phase <= Phase.STARTING
-            and now - seat.worker.started < _MAX_RESTART
-        ):
-            self.start_waiting()
-        elif self._spec.on_error == "raise" or phase not in (Phase.SAMPLE, Phase.GETITEMS):
-            raise TimedOut(headline + self._stall_report(seat))
-        elif self._would_replay(seat) or self._spec.is_iterable:
-            raise TimedOut(
-                f"{headline}{self._stall_report(seat)}\n{_REFUSALS[Verdict.FAIL_REPLAY]}"
-            )
+    def handle(self, event: Troubled) -> None:
+        """Raises RuntimeError or WorkersUnusable if the pool cannot go on."""
+        status = self._pool.status(event.worker)
+        if event.in_trial:
+            self._handle_stuck_trial(status, event.symptom)
+        elif event.symptom is Symptom.EXITED:
+            self._handle_exit(status, self._pool.describe_exit(status.id))
+        elif event.symptom is Symptom.DEADLOCKED:
+            advice = reports.deadlock_advice(status.missing_threads)
+            report = self._stuck(status, "is deadlocked")._replace(advice=advice)
+            self._on_fault("deadlock", str(report))
+            self._recover(status, Cause.DEADLOCKED, report)
+        elif event.symptom is Symptom.IDLE_WAIT:
+            self._handle_idle_wait(status)
+        elif event.symptom is Symptom.WAS_SUSPENDED:
+            report = self._stall_report(status, suspended=True)
+            self._warnings.append(("stall", f"{report} It was sent SIGCONT."))
         else:
-            # Only a sample that has itself used up the time is dropped.
-            for seat in busy:
-                in_sample = seat.worker.activity().phase in (Phase.SAMPLE, Phase.GETITEMS)
-                if in_sample and self._watch(seat).stalled >= timeout:
-                    self._time_out(seat, headline)
+            closing = "The loader keeps waiting. Set timeout= to raise, or a longer stall_warning=."
+            self._warnings.append(("stall", f"{self._stall_report(status)}\n{closing}"))
 
-    def _time_out(self, seat: Seat, headline: str) -> None:
-        activity, report = seat.worker.activity(), headline + self._stall_report(seat)
-        if (death := seat.worker.silence()) is not None:
-            self._relocate(seat, death)
-        elif seat.worker.activity() == activity:
-            self._recover(seat, Cause.TIMED_OUT, report)
+    def _handle_exit(self, status: WorkerStatus, death: Death) -> None:
+        if death.fatal or death.lost_with is not None:
+            self._handle_lost_machine(status, death)
+            return
+        dump = death.dump
+        stack = reports.show_stack(reports.loading_stack(dump, reports.crashed_thread(dump)))
+        others = status.samples_in_flight - 1
+        beside = f", or one of {others} others in flight" if others > 0 else ""
+        seen = f"{status.name} {death.ending} {status.where}{beside}.\n{stack}".rstrip()
+        crashed = death.crashed and status.oldest_task is not None
+        report = Report(seen, death.cause)
+        self._on_fault("out-of-memory" if death.ending.endswith("memory") else "died", str(report))
+        self._recover(status, Cause.CRASHED if crashed else Cause.KILLED, report)
 
-    def _stall_report(self, seat: Seat, *, suspended: bool = False) -> str:
-        what = f"has made no progress for {self._watch(seat).stalled:.1f} s"
-        if suspended or seat.worker.is_suspended():
-            return (
-                f"{self._name(seat)} {what} {self._where(seat)}.\nLikely cause and fix: It "
-                "was stopped by a signal such as SIGSTOP. Find the program that sends it."
-            )
-        return self._stuck(seat, what)
+    def _handle_lost_machine(self, status: WorkerStatus, death: Death) -> None:
+        """All the workers that one machine takes along cost one restart, and one warning."""
+        report = Report(f"{status.name} {death.ending}.", death.cause)
+        if death.fatal:
+            raise RuntimeError(str(report))
+        is_news = status.started > self._losses.get(death.lost_with, -math.inf)
+        self._pool.kill(status.id)
+        if is_news or status.would_replay:
+            self._losses[death.lost_with] = time.monotonic()
+            fault = Fault(Cause.KILLED, status.id, False, would_replay=status.would_replay)
+            if (action := self._recovery.decide(fault)) in _REFUSALS:
+                raise RuntimeError(f"{report}\n{_REFUSALS[action]}")
+            remedy = "It is replaced, as is any other worker lost there."
+            self._warnings.append(("restart", f"{report}\n{remedy} {_REPLACED}"))
+        self._replace(status.id)
 
-    def _stuck(self, seat: Seat, what: str) -> str:
-        stack = reports.loading_stack(seat.worker.stack_dump(), seat.worker.activity().thread)
-        return reports.stuck(f"{self._name(seat)} {what} {self._where(seat)}.", stack)
+    def _stall_report(self, status: WorkerStatus, *, suspended: bool = False) -> Report:
+        what = f"has made no progress for {status.stalled:.1f} s"
+        if suspended or self._pool.is_suspended(status.id):
+            advice = "It was stopped by a signal such as SIGSTOP. Find the program that sends it."
+            return Report(f"{status.name} {what} {status.where}.", advice)
+        return self._stuck(status, what)
 
-    @staticmethod
-    def _name(seat: Seat) -> str:
-        return f"DataLoader worker ({seat.worker.label}, worker {seat.setup.id})"
+    def _stuck(self, status: WorkerStatus, what: str) -> Report:
+        stack = self._pool.stack(status.id)
+        seen = f"{status.name} {what} {status.where}.\n{reports.show_stack(stack)}".rstrip()
+        return Report(seen, reports.likely_cause(stack))
 
-    @staticmethod
-    def _task_of(seat: Seat, activity: Activity) -> Task | None:
-        return next((task for task in seat.tasks if task.number == activity.task), None)
+    # A wait that cannot be proven. The worker lives until another process has shown it to be stuck:
+    # a second fork must wait too, and a spawned worker must then load the batch first.
 
-    def _where(self, seat: Seat) -> str:
-        activity = seat.worker.activity()
-        order = getattr(self._task_of(seat, activity), "order", None)
-        return reports.whereabouts(activity, order, is_iterable=self._spec.is_iterable)
+    def _handle_idle_wait(self, status: WorkerStatus) -> None:
+        history = self._history
+        if status.would_replay or not self._spec.audit:
+            return
+        if history.spawn_works and history.fork_problem == Cause.BLOCKED.value:
+            self._recover(status, Cause.BLOCKED, Report(f"{status.name} waits {status.where}."))
+        elif not history.spawn_problem and history.trials < _MAX_TRIALS:
+            is_under_way = any(self._pool.trial_method(each.id) for each in self._pool.statuses())
+            if not is_under_way and status.oldest_task is not self._last_tried:
+                log.info("Worker %d waits, using no CPU. Another tries its batch.", status.id)
+                history.trials += 1
+                self._last_tried = status.oldest_task
+                self._pool.start_trial(status.id, "fork")
 
-    def _would_replay(self, seat: Seat) -> bool:
-        return seat.gave_data and (self._spec.is_iterable or seat.has_cursor)
+    def _handle_stuck_trial(self, status: WorkerStatus, symptom: Symptom) -> None:
+        waits_too = symptom in (Symptom.IDLE_WAIT, Symptom.DEADLOCKED)
+        if waits_too and self._pool.trial_method(status.id) == "fork":
+            try:
+                self._pool.start_trial(status.id, "spawn")
+            except Unpicklable as error:
+                log.info("No spawned worker can try that batch: %s.", error)
+                self._history.spawn_problem = str(error)
+        else:
+            self._pool.end_trial(status.id)
 
-    def _describe(self, seat: Seat, cause: Cause) -> Fault:
-        activity, proof = seat.worker.activity(), self._watch(seat).proof
-        task, forked = self._task_of(seat, activity), seat.worker.method == "fork"
+    def promotes(self, event: TrialAnswered) -> bool:
+        """Whether the trial has taken its worker's place, so that its result counts."""
+        status = self._pool.status(event.worker)
+        if self._pool.trial_method(status.id) == "fork" or failures_in(event.result):
+            self._pool.end_trial(status.id)
+            return False
+        threads = reports.name_threads(status.missing_threads)
+        report = self._stuck(status, f"has waited for {status.stalled:.1f} s, using no CPU,")
+        self._on_fault("deadlock", str(report))
+        self._pool.promote_trial(status.id)
+        self.restarts += 1
+        self._history.fork_problem = Cause.BLOCKED.value
+        self._history.spawn_works = True
+        message = f"{report.seen}\nA fork does not copy {threads}. {_SPAWNED}"
+        self._warnings.append(("spawned", message))
+        return True
+
+    # timeout=
+
+    def check_timeout(self) -> bool:
+        """Once `timeout` has passed with no result. Returns whether the wait starts over."""
+        timeout = self._limits.timeout
+        busy = {s.oldest_task.number: s for s in self._pool.statuses() if s.oldest_task is not None}
+        if not busy:
+            return False
+        status = busy[min(busy)]
+        headline = f"DataLoader timed out after {timeout} seconds. "
+        phase = status.activity.phase
+        is_young = time.monotonic() - status.started < MAX_START_SECONDS
+        if (
+            (status.is_replacement or status.method == "ray")
+            and phase <= Phase.STARTING
+            and is_young
+        ):
+            return True
+        may_drop = self._spec.on_error != "raise" and phase in _IN_DATASET
+        if not may_drop or status.would_replay or self._spec.is_iterable:
+            text = f"{headline}{self._stall_report(status)}"
+            self._on_fault("timeout", text)
+            raise TimedOut(f"{text}\n{_REFUSALS[Action.FAIL_REPLAY]}" if may_drop else text)
+        for status in busy.values():  # only a sample that has itself used up the time is dropped
+            if status.activity.phase in _IN_DATASET and status.stalled >= timeout:
+                report = self._stall_report(status)
+                if (death := self._pool.silence(status.id)) is not None:
+                    self._handle_lost_machine(status, death)
+                elif self._pool.status(status.id).activity == status.activity:
+                    report = report._replace(seen=headline + report.seen)
+                    self._on_fault("timeout", str(report))
+                    self._recover(status, Cause.TIMED_OUT, report)
+        return False
+
+    # Replacing a worker.
+
+    def _is_from_fork_server(self, status: WorkerStatus) -> bool:
+        return status.method == "forkserver" and bool(self._history.fork_problem)
+
+    def _fault(self, status: WorkerStatus, cause: Cause) -> Fault:
+        task, phase = status.task, status.activity.phase
         sample = batch = None
         if task is not None:
             # Of several samples in flight any may be to blame, unless the oldest has timed out.
-            unsure = (
-                cause is not Cause.TIMED_OUT
-                and len(worker_status.in_flight(seat.worker.status)) > 1
-            )
-            if activity.phase is Phase.SAMPLE and not unsure:
-                sample = task.number, activity.position
-            if activity.phase is Phase.GETITEMS or unsure or task.order.one_by_one:
+            unsure = cause is not Cause.TIMED_OUT and status.samples_in_flight > 1
+            if phase is Phase.SAMPLE and not unsure:
+                sample = task.number, status.activity.position
+            if phase is Phase.GETITEMS or unsure or task.request.one_by_one:
                 batch = task.number
-            self._suspects.setdefault(task.number, set()).update((sample, batch))
-        # One that had loaded other samples lacks nothing: this sample would hang anywhere.
-        got_going = seat.gave_data or activity.position > 0
-        native = forked and proof is not None and proof.in_native_code
+        forked = status.method == "fork"
+        # One that had loaded other samples lacks no thread: this sample would hang anywhere.
+        lacks_threads = self._has_helper_threads and not status.has_loaded
         return Fault(
             cause,
-            seat.setup.id,
-            forked,
+            status.id,
+            forked or self._is_from_fork_server(status),
             sample,
             batch,
-            would_replay=self._would_replay(seat),
-            may_work_locally=native or (self._ladder.has_helper_threads and not got_going),
+            would_replay=status.would_replay,
+            has_loaded=status.has_loaded,
+            may_work_in_process=(forked and status.in_native_code) or lacks_threads,
         )
 
-    def _recover(self, seat: Seat, cause: Cause, report: str) -> None:
-        """Raises RuntimeError or WorkersUnusable if the pool cannot go on."""
-        fault, activity = self._describe(seat, cause), seat.worker.activity()
-        self._pool.vacate(seat)
-        verdict = self._recovery.decide(fault)
-        if verdict is Verdict.GO_FRESH:
-            try:
-                self._replace(seat, fresh=True)
-            except Unpicklable as error:
-                report += f"\nA fresh interpreter cannot take over: {error}."
-                self._recovery.fresh_is_possible = False
-                verdict = self._recovery.decide(fault)
-            else:
-                self._note_restart(report, _NOW_FRESH)
+    def _recover(self, status: WorkerStatus, cause: Cause, report: Report) -> None:
+        fault = self._fault(status, cause)
+        if status.task is not None and (now := self.pass_number(status.task.request)) > self._pass:
+            self.start_epoch(now)
+        retry = self.retries.setdefault(status.id, _Retry(fault, report))
+        if retry.spawned and not fault.forked and cause is not Cause.KILLED:
+            if status.activity.phase <= Phase.STARTING:
+                self._give_up_spawning(status, retry, "it dies while it starts")
                 return
-        if verdict is Verdict.GO_LOCAL:
-            raise WorkersUnusable(report)
-        if cause is Cause.DEADLOCKED and not fault.forked:
-            self._ladder.fork_was_blameless()
-        if verdict in _REFUSALS:
-            raise RuntimeError(f"{report}\n{_REFUSALS[verdict]}")
-        task = self._task_of(seat, activity)
-        if task is not None and verdict is not Verdict.RESTART:
-            self._amend(task, verdict, activity.position, report)
-        self._replace(seat, fresh=False)
-        if verdict is not Verdict.DROP_SAMPLE:
-            self._note_restart(report, "The worker was replaced.")
+            self._clear_the_fork(retry.fault.cause)
+        if cause is not Cause.KILLED and self._is_from_fork_server(status):
+            self._history.fork_server_fails = True
+        retry.fault = fault
+        retry.report = report
+        retry.suspects |= {fault.sample, fault.batch}
+        self._act(status, retry)
 
-    def _note_restart(self, report: str, remedy: str) -> None:
-        self.warnings.append(("restart", f"{report}\n{remedy} {_SAME_DRAWS}"))
+    def _clear_the_fork(self, cause: Cause) -> None:
+        """A spawned worker has failed as the forked one did."""
+        self._history.not_the_forks_fault.add(cause)
+        if not self._history.spawn_works:
+            self._history.fork_problem = ""
 
-    def _amend(self, task: Task, verdict: Verdict, position: int, report: str) -> None:
-        if verdict is Verdict.READ_ONE_BY_ONE:
-            task.order = task.order._replace(one_by_one=True)
-        else:
-            skip_positions = {
-                **(task.order.skip_positions or {}),
-                position: Failure.from_report(report),
-            }
-            if len(skip_positions) > self._spec.max_errors:
-                raise RuntimeError(
-                    f"{report}\nMore than max_errors={self._spec.max_errors} failed."
-                )
-            task.order = task.order._replace(skip_positions=skip_positions)
-        task.packed = packing.pack(tuple(task.order))
+    def _give_up_spawning(self, status: WorkerStatus, retry: _Retry, problem: str) -> None:
+        self._history.spawn_problem = problem
+        self._history.fork_problem = ""
+        self._act(status, retry)
 
-    def _replace(self, seat: Seat, *, fresh: bool) -> None:
-        self._pool.refill(seat, *self._ladder.add([seat.setup], fresh=fresh))
-        self._watches[seat] = _Watch(self._limits.stall_warning)
-        self._on_restart()
-        self.start_waiting()
+    def _act(self, status: WorkerStatus, retry: _Retry) -> None:
+        history, fault, report = self._history, retry.fault, retry.report
+        self._pool.kill(status.id)
+        action = self._recovery.decide(fault)
+        retry.spawned = action is Action.RESTART_WITH_SPAWN
+        if retry.spawned:
+            history.fork_problem = history.fork_problem or fault.cause.value
+            try:
+                self._replace(status.id)
+            except Unpicklable as error:
+                problem = str(error)
+            else:
+                return
+            self._give_up_spawning(status, retry, problem)
+            return
+        if fault.forked and history.spawn_problem and fault.cause is not Cause.KILLED:
+            untried = f"\nNo spawned worker can take over: {history.spawn_problem}."
+            report = report._replace(seen=report.seen + untried)
+        if action is Action.LOAD_IN_PROCESS:
+            history.hazard = Hazard(0, report.seen, BUILD_PER_WORKER)
+            raise WorkersUnusable(report.seen)
+        if action in _REFUSALS:
+            raise RuntimeError(f"{report}\n{_REFUSALS[action]}")
+        if action is not Action.RESTART:
+            self._amend(status, action, fault, report)
+        self._replace(status.id)
+        if action is Action.DROP_SAMPLE:
+            retry.is_told = True  # by on_error's own warning
+        elif fault.cause in (Cause.KILLED, Cause.TIMED_OUT):
+            self._tell_of_restart(retry)
+        if status.oldest_task is None and status.task is None:
+            del self.retries[status.id]
+
+    def _amend(self, status: WorkerStatus, action: Action, fault: Fault, report: Report) -> None:
+        task = status.task or status.oldest_task
+        assert task is not None
+        if action is Action.READ_ONE_BY_ONE:
+            task.request = task.request._replace(one_by_one=True)
+            return
+        assert isinstance(fault.sample, tuple)
+        skipped = dict(task.request.skip_positions or {})
+        skipped[fault.sample[1]] = Failure.from_report(str(report))
+        if len(skipped) > self._spec.max_errors:
+            raise RuntimeError(f"{report}\nMore than max_errors={self._spec.max_errors} failed.")
+        task.request = task.request._replace(skip_positions=skipped)
+
+    def _replace(self, worker: int) -> None:
+        self._pool.replace(worker)
+        self.restarts += 1

@@ -22,7 +22,7 @@ from typing import Any
 from stoker.fetch import reports
 from stoker.fetch.worker_status import FIRST_SLOT, SLOTS, Activity, Phase
 from stoker.pool.handle import Death
-from stoker.pool.probes import Coroner, DeadlockProof
+from stoker.pool.probes import DeadlockProof, ExitDescriber
 from stoker.pool.process import WorkerProcess
 from stoker.ray import messages, session, worker_main
 from stoker.ray.wakeup import WakeupPipe
@@ -120,7 +120,7 @@ class _HostedWorker:
     ) -> None:
         self._publish = publish
         self._env = start.env
-        self._coroner = Coroner()
+        self._describer = ExitDescriber()
         self._slabs = slabs
         self._lent: deque[tuple[int, SlabUse]] = deque()  # with the outbound message's number
         self._children: list[Any] = []
@@ -157,6 +157,8 @@ class _HostedWorker:
                 message = message._replace(allowance=sys.maxsize)
                 self._open_tasks += 1
             worker.channel.post(message)
+        elif command == messages.Signal("SIGTERM"):
+            worker.interrupt()
         elif isinstance(command, messages.Signal):
             worker.signal(signal.Signals[command.name])
         elif isinstance(command, messages.SpareSigterm):
@@ -246,7 +248,7 @@ class _HostedWorker:
 
     def _end(self) -> None:
         worker = self._worker
-        death = worker.examine(self._coroner)
+        death = worker.describe_exit(self._describer)
         if not self._stopping and worker.process.exitcode in (-9, -15):  # SIGKILL, SIGTERM
             # If the whole node is going down, that is reported first, and no sample is blamed.
             time.sleep(_NODE_LOSS_GRACE)

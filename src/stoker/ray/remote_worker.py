@@ -25,7 +25,7 @@ from stoker.fetch import worker_status
 from stoker.fetch.failure import Failure
 from stoker.fetch.worker_status import Activity, Stopped
 from stoker.pool.handle import Death
-from stoker.pool.probes import Coroner
+from stoker.pool.probes import ExitDescriber
 from stoker.ray import messages, payload
 from stoker.ray.actors import Actor
 from stoker.ray.session import import_ray
@@ -280,6 +280,7 @@ class RemoteWorker:
         self._actor: Actor | None = actor
         self._on_end = on_end
         self._answers = True
+        self.missing_threads: list[str] = []
         self.channel, theirs = Channel.pair()
         self._relay = Relay(actor, theirs, start, spec)
         self.process = RemoteProcess(self._relay)
@@ -307,7 +308,7 @@ class RemoteWorker:
     def exit_descriptors(self) -> list[int]:
         return []
 
-    def would_lose_work(self, *, after_epoch: bool) -> bool:
+    def needs_more_time(self, *, after_epoch: bool) -> bool:
         return False  # its host stops it, and sees to that
 
     def children(self) -> list[Any]:
@@ -344,7 +345,7 @@ class RemoteWorker:
     def silence(self) -> Death | None:
         return None if self._answers else self._relay.loss("It no longer answers.")
 
-    def examine(self, coroner: Coroner) -> Death:
+    def describe_exit(self, describer: ExitDescriber) -> Death:
         assert self._relay.death is not None  # it is set before the channel ends
         return self._relay.death
 
@@ -357,6 +358,9 @@ class RemoteWorker:
     def ask_to_stop(self) -> None:
         self._relay.send(messages.Stop())
         self.channel.hang_up()
+
+    def interrupt(self) -> None:
+        self.signal(signal.SIGTERM)
 
     def wait_for_exit(self, deadline: float) -> bool:
         return self._relay.done.wait(max(0.0, deadline - time.monotonic()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,22 +12,10 @@ from stoker.inspect import graph
 from stoker.inspect.graph import Node
 from stoker.safety.key_use import KeyUse, key_use
 from stoker.safety.usage import BY_KEY, STREAMING, CodeUsage, methods
+from stoker.scheduling.start_policy import Hazard as Hazard
 from stoker.system.lazy import lazy_property
 
 _MAX_OF_A_CLASS = 4  # the parts of a ConcatDataset mostly behave alike
-
-
-class Limit(enum.IntEnum):
-    """The most workers that give right data."""
-
-    TRAINING_PROCESS = 0
-    ONE_WORKER = 1
-
-
-class Hazard(NamedTuple):
-    limit: Limit
-    problem: str
-    fix: str
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,11 @@ def inspect(spec: FetchSpec, workers: int, *, forking: bool) -> Audit:
     has_helper_threads = False
     with graph.best_effort():
         has_helper_threads = feeders.has_helper_threads(analysis)
-    hazards = [found for found in findings if isinstance(found, Hazard) and found.limit < workers]
+    hazards = [
+        found for found in findings if isinstance(found, Hazard) and found.max_workers < workers
+    ]
     return Audit(
-        hazard=min(hazards, key=lambda hazard: hazard.limit, default=None),
+        hazard=min(hazards, key=lambda hazard: hazard.max_workers, default=None),
         repairs=tuple(found for found in findings if isinstance(found, Repair)),
         has_helper_threads=has_helper_threads,
     )

@@ -70,7 +70,7 @@ class RankSampler(Sampler[Any]):
         """Every index that it can give, if they are a range."""
         return range(self._shape()["records"])
 
-    def _length_to_deal(self, ranks: int, rank: int) -> int:
+    def _unpadded_length(self, ranks: int, rank: int) -> int:
         """Without the padding, where that is known."""
         return self._length(ranks, rank)
 
@@ -165,7 +165,7 @@ class RankSampler(Sampler[Any]):
         """A plan, for this sampler's ranks, of what is left after `delivered` batches a rank."""
         left = resharding.remaining(self._shards(plan), self._batching(before), delivered)
         rest = [
-            (rank, start, max(start, min(stop, self._length_to_deal(plan.ranks, rank))))
+            (rank, start, max(start, min(stop, self._unpadded_length(plan.ranks, rank))))
             for rank, start, stop in left
         ]
         shards = resharding.reshard(rest, self.num_replicas, self._batching(after))

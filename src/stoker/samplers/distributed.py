@@ -71,7 +71,7 @@ class DistributedSampler(LaunchedSampler, torch.utils.data.DistributedSampler[in
             return len(range(rank, self._records, ranks))
         return self._records // ranks if self.drop_last else -(-self._records // ranks)
 
-    def _length_to_deal(self, ranks: int, rank: int) -> int:
+    def _unpadded_length(self, ranks: int, rank: int) -> int:
         return min(self._length(ranks, rank), len(range(rank, self._records, ranks)))
 
     def _shape(self) -> dict[str, int]:

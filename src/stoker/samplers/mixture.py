@@ -80,7 +80,7 @@ class MixtureSampler(LaunchedSampler, torch.utils.data.DistributedSampler[int]):
     def _length(self, ranks: int, rank: int) -> int:
         return -(-self._total // ranks)
 
-    def _length_to_deal(self, ranks: int, rank: int) -> int:
+    def _unpadded_length(self, ranks: int, rank: int) -> int:
         return self._start_of(ranks, rank + 1) - self._start_of(ranks, rank)
 
     def _all_indices(self) -> range | None:

@@ -14,23 +14,23 @@ def epoch_seed(base_seed: int, epoch: int, rank: int, ranks: int) -> int:
     return (int.from_bytes(digest, "little") << _RANK_BITS | ranks) << _RANK_BITS | rank
 
 
-def slot_seed(seed: int, slot: int) -> int:
-    """96 bits, of which the lowest 32 differ for every slot and rank of an epoch.
+def seed_for(seed: int, number: int) -> int:
+    """96 bits, of which the lowest 32 differ for every number and rank of an epoch.
 
     torch's generator uses only those 32, so hashing alone would give some samples of a large
     epoch the same stream. Each rank has its own residue, whatever base seeds the ranks drew.
     """
     rank, ranks, key = seed & _RANK_MASK, seed >> _RANK_BITS & _RANK_MASK, seed >> 2 * _RANK_BITS
-    word = (key + slot) % ((1 << 32) // ranks) * ranks + rank
+    word = (key + number) % ((1 << 32) // ranks) * ranks + rank
     # A one-to-one scramble, as neighbouring seeds give Mersenne Twisters that start alike.
     word = (word ^ word >> 16) * 0x7FEB352D & _WORD
     word = (word ^ word >> 15) * 0x846CA68B & _WORD
     return key << 32 | (word ^ word >> 16)
 
 
-def sample_slot(place: int) -> int:
-    return 2 * place
+def sample_number(offset: int) -> int:
+    return 2 * offset
 
 
-def collate_slot(first_place: int) -> int:
-    return 2 * first_place + 1
+def collate_number(first_offset: int) -> int:
+    return 2 * first_offset + 1

@@ -22,6 +22,8 @@ _MANY_THREADS = 32
 
 @dataclass
 class _Round:
+    """What has been measured since the last decision."""
+
     seconds: float = 0.0
     waited: float = 0.0
     batches: int = 0
@@ -29,10 +31,14 @@ class _Round:
     busy: float = 0.0
     occupied: float = 0.0
     cpu: float = 0.0
+    queued: float = 0.0
 
 
 class WorkerAutotuner:
-    """Outlives epochs, so that short ones add up and later ones start where it left off."""
+    """The chooser of the number of workers.
+
+    It outlives epochs, so that short ones add up and later ones start where it left off.
+    """
 
     def __init__(self, cores: int, *, threads_adapt: bool = False) -> None:
         self._cores = cores
@@ -46,7 +52,9 @@ class WorkerAutotuner:
     def workers(self) -> int:
         return self._climber.count
 
-    def worked(self, samples: int, seconds: float, cpu: float) -> None:
+    def worked(self, samples: int, seconds: float, cpu: float, queued: float = 0.0) -> None:
+        """`queued` is the time spent waiting for a core."""
+        self._round.queued += queued
         self._round.costs.append(seconds / samples)
         del self._round.costs[:-_MAX_COSTS]
         self._round.busy += seconds
@@ -60,6 +68,10 @@ class WorkerAutotuner:
 
     def delivered(self) -> None:
         self._round.batches += 1
+
+    def stay_at(self, workers: int) -> None:
+        """The last decision could not be carried out just now."""
+        self._climber.reset_to(workers)
 
     def cap_at(self, workers: int) -> None:
         self._cores = min(self._cores, workers)
@@ -86,8 +98,10 @@ class WorkerAutotuner:
             # From the typical task, which stragglers and the ends of epochs do not distort.
             rate = self.workers / max(statistics.median(done.costs), 1e-9)
             used = self.workers * done.cpu / busy
-            # Samples that hardly compute gain from more workers even on a busy machine.
-            if used > _HARDLY_COMPUTING * self._cores:
+            # Samples that hardly compute gain from more workers even on a busy machine. Time in the
+            # queue for a core says nothing about the samples, and more workers would only join it.
+            unqueued = max(busy - done.queued, done.cpu, 1e-9)
+            if self.workers * done.cpu / unqueued > _HARDLY_COMPUTING * self._cores:
                 used = max(used, self._cores - idle_cores)
             self._climb(rate, used, room, threads)
         elif self._calm_rounds >= 2:

@@ -15,7 +15,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -98,22 +98,34 @@ def hold(reader: Pipe, on_thread: Callable[[int], None]) -> None:
             start_thread()
             fcntl.fcntl(reader.connection.fileno(), fcntl.F_SETOWN, 0)
 
+    @contextlib.contextmanager
+    def starting_child() -> Iterator[None]:
+        before_child()
+        yield
+
     if not _choose_sigkill(reader):
         start_thread()
         return
     os.register_at_fork(before=before_child)
+    around_each_child(starting_child)
+
+
+def around_each_child(context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """From now on, enter such a context whenever Python code starts another program."""
     for owner, name in _START_A_CHILD:
         if hasattr(owner, name):
-            setattr(owner, name, _preceded(getattr(owner, name), before_child))
+            setattr(owner, name, _within(getattr(owner, name), context))
 
 
-def _preceded(function: Callable[..., Any], first: Callable[[], None]) -> Callable[..., Any]:
+def _within(
+    function: Callable[..., Any], context: Callable[[], contextlib.AbstractContextManager[object]]
+) -> Callable[..., Any]:
     @functools.wraps(function)
-    def both(*args: Any, **kwargs: Any) -> Any:
-        first()
-        return function(*args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
 
-    return both
+    return call
 
 
 def descendants(pid: int) -> list[psutil.Process]:

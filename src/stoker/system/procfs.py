@@ -43,6 +43,16 @@ def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
     return waits and bool(operation & _FUTEX_PRIVATE) and not timeout
 
 
+def thread_status(task: Path) -> dict[str, str]:
+    # A thread's name is any 15 bytes, and may end in half a character.
+    lines = (task / "status").read_bytes().decode("latin-1").split("\n")
+    return dict(line.partition(":")[::2] for line in lines)
+
+
+def is_bystander(status: dict[str, str]) -> bool:
+    return status["Name"].strip() == _BYSTANDER
+
+
 def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
     """Each thread's count of context switches, if all of them wait on one another."""
     futex_call = _FUTEX_CALL.get(platform.machine())
@@ -54,10 +64,8 @@ def blocked_threads(pid: int, ignoring: int) -> dict[int, int] | None:
             if int(task.name) == ignoring:
                 continue
             syscall = (task / "syscall").read_text()
-            # A thread's name is any 15 bytes, and may end in half a character.
-            lines = (task / "status").read_bytes().decode("latin-1").split("\n")
-            status = dict(line.partition(":")[::2] for line in lines)
-            if status["Name"].strip() == _BYSTANDER:
+            status = thread_status(task)
+            if is_bystander(status):
                 continue
             if not is_endless_private_wait(syscall, futex_call):
                 return None
@@ -79,10 +87,30 @@ def _has_posix_timer(pid: int) -> bool:
         return False
 
 
+def has_pending_signal(thread: int, number: int) -> bool:
+    """Whether a signal waits that was sent to this very thread of ours, as raise() sends it."""
+    try:
+        status = Path(f"/proc/self/task/{thread}/status").read_bytes()
+        return bool(int(status.partition(b"SigPnd:")[2].split()[0], 16) >> (number - 1) & 1)
+    except (OSError, IndexError, ValueError):
+        return False
+
+
 def become_bystander() -> None:
     """Mark the calling thread as one that never wakes another, and so cannot end a deadlock."""
     with contextlib.suppress(OSError):
         Path("/proc/thread-self/comm").write_text(_BYSTANDER)
+
+
+def other_threads() -> list[str]:
+    """The names of this process's other threads, native ones included, but for stoker's."""
+    names = {thread.native_id: thread.name for thread in threading.enumerate()}
+    found = [
+        names.get(thread, "native")
+        for thread in own_threads() or names
+        if thread != threading.get_native_id()
+    ]
+    return [name for name in found if not name.startswith("stoker-")]
 
 
 def own_threads() -> list[int]:

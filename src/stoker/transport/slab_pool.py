@@ -26,6 +26,8 @@ _USUAL_LOAN_AGE = 3
 
 @dataclass(eq=False)
 class _Region:
+    """One lent field of a batch."""
+
     span: Span
     lease: weakref.ref[Lease]
     seen_by: set[Child] = field(default_factory=set)
@@ -36,6 +38,8 @@ class _Region:
 
 
 class _Loan:
+    """A slab whose batch the user has."""
+
     def __init__(self, slab: Slab, number: int) -> None:
         self.slab = slab
         self.number = number
@@ -67,7 +71,7 @@ class _Loan:
             start = max(start, round_up_to_page(offset + size))
 
 
-class _Ledger(ForkAware):
+class _AllLoans(ForkAware):
     """Every loan in this process, including those that have outlived their pool."""
 
     def __init__(self) -> None:
@@ -81,19 +85,21 @@ class _Ledger(ForkAware):
                     region.seen_by = {child, *(other for other in region.seen_by if other.alive)}
 
 
-_ledger: _Ledger | None = None
+_all_loans: _AllLoans | None = None
 
 
 def _record(loan: _Loan) -> None:
-    global _ledger
-    _ledger = _ledger or _Ledger()
-    _ledger.loans[id(loan)] = loan
+    global _all_loans
+    _all_loans = _all_loans or _AllLoans()
+    _all_loans.loans[id(loan)] = loan
 
 
 class SlabPool(ForkAware):
+    """One iterator's slabs that no worker holds: those that are free, and those on loan."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._free: list[Slab] = []
+        self.free: list[Slab] = []
         self._loans: list[_Loan] = []
         self._loans_made = 0
         self._saw_fork = False
@@ -125,11 +131,7 @@ class SlabPool(ForkAware):
 
     def put(self, slab: Slab, *, reusable: bool = True) -> None:
         outsized = slab.reserved > max(4 * max(self._recent_sizes, default=slab.reserved), 1 << 20)
-        (self._free if reusable and not outsized else self.dropped).append(slab)
-
-    @property
-    def has_free(self) -> bool:
-        return bool(self._free)
+        (self.free if reusable and not outsized else self.dropped).append(slab)
 
     @property
     def has_loans(self) -> bool:
@@ -137,10 +139,12 @@ class SlabPool(ForkAware):
 
     def take(self) -> Slab | None:
         """The free slab that was used last, whose pages are the likeliest to be in a cache."""
-        return self._free.pop() if self._free else None
+        return self.free.pop() if self.free else None
 
     def reclaim(self) -> None:
         """Take back the slabs that the user has let go of."""
+        if not self._loans and not self.free:
+            return
         still_out = []
         for loan in self._loans:
             self._saw_fork |= any(region.seen_by for region in loan.regions)
@@ -175,8 +179,8 @@ class SlabPool(ForkAware):
         return max(self.window, self._widest_now, self._widest_before)
 
     def _keep_free(self, most: int) -> None:
-        while len(self._free) > most:
-            self.dropped.append(self._free.pop(0))
+        while len(self.free) > most:
+            self.dropped.append(self.free.pop(0))
 
     def _notice_if_kept(self, loan: _Loan) -> None:
         old = self._loans_made - loan.number >= _USUAL_LOAN_AGE
@@ -189,12 +193,19 @@ class SlabPool(ForkAware):
         loan.trim()
         self.dropped.append(loan.slab)
 
+    def close_dropped(self) -> None:
+        """When no worker is left to announce them to."""
+        while self.dropped:
+            self.dropped.pop().file.close()
+
     def clear(self) -> None:
         """Let go of every slab. What is on loan lives as long as the user keeps it."""
         for loan in self._loans:
             self._give_up(loan)
-        for slab in (*self._free, *self.dropped):
+        for slab in (*self.free, *self.dropped):
             slab.file.close()
-        self._free, self._loans, self.dropped = [], [], []
+        self.free = []
+        self._loans = []
+        self.dropped = []
 
     after_fork = clear

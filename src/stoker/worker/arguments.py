@@ -2,44 +2,62 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from stoker.fetch.iterable import StreamPosition
 from stoker.fetch.spec import FetchSpec
+from stoker.fetch.worker_status import STATUS_FIELDS
 from stoker.safety.analysis import Repair
 from stoker.system.lifeline import Pipe
+from stoker.system.shared_file import Mapping, SharedFile
 from stoker.transport.channel import Channel
-from stoker.worker.status_buffer import StatusBuffer
+from stoker.transport.slab import Lease
+from stoker.worker.state import WorkerState
+
+_SIZE = 8 * STATUS_FIELDS
 
 
-@dataclass
-class Heritage:
-    """What a replacement needs to make the draws that its predecessor would have made."""
+class WorkerSetup(NamedTuple):
+    """What tells one worker from the others."""
 
-    rng_states: dict[str, Any] = field(default_factory=dict)
-    late_generators: dict[str, bytes] = field(default_factory=dict)
-    stream: StreamPosition | None = None  # where a checkpoint left it
-
-
-@dataclass
-class WorkerSetup:
     id: int
     workers: int
     base_seed: int
-    heritage: Heritage = field(default_factory=Heritage)
+    state: WorkerState = WorkerState()  # of its predecessor, or from a checkpoint
+    resumes_stream: bool = False  # from `state`, in place of starting it
     threads: int = 1  # where "auto" starts
 
 
 @dataclass
-class Forked:
+class InheritedSpec:
+    """The fetch spec as a forked worker gets it, with the repairs to make first."""
+
     spec: FetchSpec
     repairs: tuple[Repair, ...]
     collector_was_on: bool
 
 
+class StatusBuffer:
+    """The shared memory that holds a worker's status: see `fetch.worker_status`."""
+
+    def __init__(self, file: SharedFile) -> None:
+        self.file = file  # needed only until the worker has started
+        self.status = Lease(Mapping(file, _SIZE), 0, _SIZE).array().data.cast("B").cast("q")
+
+    @classmethod
+    def create(cls) -> StatusBuffer:
+        file = SharedFile.create("board")
+        file.reserve(0, _SIZE)
+        return cls(file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StatusBuffer, (self.file,)
+
+
 @dataclass
 class WorkerChannels:
+    """A worker's ends of all that connects it to the training process."""
+
     channel: Channel
     status_buffer: StatusBuffer
     lifeline: Pipe

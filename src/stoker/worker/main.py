@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import multiprocessing
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,20 +18,21 @@ from stoker.errors import add_note, name_samples
 from stoker.fetch import diagnosis, reports, rng_state, worker_status
 from stoker.fetch.failure import Failure
 from stoker.fetch.fetcher import FetchContext, Fetcher
-from stoker.fetch.iterable import IterableFetcher, StreamPosition, StreamStep
+from stoker.fetch.iterable import IterableFetcher, StreamStep
 from stoker.fetch.map_style import MapFetcher
-from stoker.fetch.spec import BatchRequest, EndOfStream
-from stoker.fetch.worker_status import HELPER_THREAD, PHASE, STOP, TASK, Phase, Stopped
+from stoker.fetch.spec import EndOfStream
+from stoker.fetch.worker_status import HELPER_THREAD, MILLICORES, PHASE, STOP, TASK, Phase, Stopped
 from stoker.safety import provisions
 from stoker.safety.analysis import DatasetAnalysis
 from stoker.safety.monitor import WorkerMonitor
-from stoker.system import lifeline, memory, native_pools
+from stoker.scheduling.request import BatchRequest
+from stoker.system import lifeline, memory, native_pools, procfs
 from stoker.transport import packing
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel
 from stoker.transport.slab import LEND_FROM
 from stoker.worker import signals
-from stoker.worker.arguments import Forked, WorkerChannels, WorkerSetup
+from stoker.worker.arguments import InheritedSpec, WorkerChannels, WorkerSetup
 from stoker.worker.inbox import Inbox
 from stoker.worker.payload import PickledSpec
 from stoker.worker.protocol import Load, Result, SlabUse
@@ -38,8 +40,10 @@ from stoker.worker.protocol import Load, Result, SlabUse
 _QUICK_BATCH = 0.02  # seconds
 
 
-def run_worker(setup: WorkerSetup, channels: WorkerChannels, source: Forked | PickledSpec) -> None:
-    if isinstance(source, Forked):
+def run_worker(
+    setup: WorkerSetup, channels: WorkerChannels, source: InheritedSpec | PickledSpec
+) -> None:
+    if isinstance(source, InheritedSpec):
         # The parent's garbage must never be finalised here: a video decoder's would hang.
         gc.freeze()
         if source.collector_was_on:
@@ -48,62 +52,71 @@ def run_worker(setup: WorkerSetup, channels: WorkerChannels, source: Forked | Pi
     channels.status_buffer.file.close()
     with contextlib.suppress(Stopped):
         try:
-            server = _Server(setup, channels.channel, status)
-            signals.install(status, channels.stack_pipe.connection.fileno(), server.awaiting_stack)
+            loop = _WorkerLoop(setup, channels.channel, status)
+            signals.install(status, channels.stack_pipe.connection.fileno(), loop.awaiting_stack)
             status[PHASE] = Phase.STARTING
             lifeline.hold(channels.lifeline, functools.partial(status.__setitem__, HELPER_THREAD))
             multiprocessing.current_process().daemon = False  # so that datasets may start children
             memory.tune_allocator()
-            server.run(source)
+            loop.run(source)
         finally:
             status[STOP] = signals.FINISHED
 
 
-class _Server:
+class _WorkerLoop:
+    """A worker's main loop: it builds a fetcher, and then answers one task after another."""
+
     def __init__(self, setup: WorkerSetup, channel: Channel, status: memoryview) -> None:
         self._setup = setup
         self._channel = channel
         self._status = status
         self._inbox = Inbox(channel, status)
-        self._place = f"in DataLoader worker process {setup.id}"
+        self._where = f"in DataLoader worker process {setup.id}"
         self._arena: Arena | None = None
         self._broken: Failure | None = None  # answers every task, if start-up failed
+        self._failed_to_start = False
         self._stream_failure: Failure | None = None  # answers the next task
+        self._sigterm = signals.SigtermGuard(status)
+        self._thread_times: procfs.ThreadTimes | None = None
 
-    def run(self, source: Forked | PickledSpec) -> None:
+    def run(self, source: InheritedSpec | PickledSpec) -> None:
+        self._sigterm.update()
         try:
             self._start(source)
         except Stopped:
             raise
         except BaseException as error:
-            stage = "worker_init_fn" if self._status[PHASE] == Phase.WORKER_INIT else "start-up"
-            self._broken = self._capture(error, f"{self._place}, during {stage}")
+            self._failed_to_start = self._status[PHASE] != Phase.WORKER_INIT
+            stage = "start-up" if self._failed_to_start else "worker_init_fn"
+            self._broken = self._capture(error, f"{self._where}, during {stage}")
         else:
-            self._start_epoch(self._setup.heritage.stream)
+            self._start_epoch(resume=self._setup.resumes_stream)
         last_seconds = _QUICK_BATCH
         while not self._status[STOP]:
             self._status[PHASE] = Phase.IDLE
             work = self._inbox.next_work()
             if isinstance(work, Load):
                 self._status[TASK] = work.task
+                self._sigterm.update()
                 with memory.rarer_collections(wanted=last_seconds < _QUICK_BATCH):
                     result = self._answer(work)
+                self._sigterm.die_if_self_sent()
                 last_seconds = result.seconds
                 self._status[PHASE] = Phase.IDLE
                 self._channel.send(result)
             elif self._broken is None:
                 self._start_epoch()
 
-    def _start(self, source: Forked | PickledSpec) -> None:
+    def _start(self, source: InheritedSpec | PickledSpec) -> None:
         setup = self._setup
-        if isinstance(source, Forked):
+        if isinstance(source, InheritedSpec):
             spec = source.spec
             for repair in source.repairs:
                 repair.run()
         else:
             spec = source.open()
             gc.freeze()
-        native_pools.cap(forked=isinstance(source, Forked), blas=spec.caps_native_threads)
+        native_pools.cap(forked=isinstance(source, InheritedSpec), blas=spec.caps_native_threads)
         torch_private.redirect_shared_storage(self._allocate_for_collate)
         rng_state.seed_worker(setup.base_seed, setup.id)
         seed = setup.base_seed + setup.id
@@ -117,12 +130,12 @@ class _Server:
             spec.worker_init_fn(setup.id)
         self._status[PHASE] = Phase.STARTING
         analysis = DatasetAnalysis(spec, loads_here=True)
-        self._monitor = WorkerMonitor(analysis, setup.heritage.late_generators)
+        self._monitor = WorkerMonitor(analysis, setup.state.late_generators)
         self._rng_tracker = rng_state.RngTracker(self._monitor.generators)
         if not spec.by_sample:
             self._rng_tracker.changes()  # only what loading moves need be sent, and saved
-        if setup.heritage.stream is None:
-            self._rng_tracker.restore(setup.heritage.rng_states)
+        if not setup.resumes_stream:
+            self._rng_tracker.restore(setup.state.rng_states)
         kind = IterableFetcher if spec.is_iterable else MapFetcher
         seeder = provisions.make_seeder(analysis) if spec.by_sample else None
         self._remembers_draws = seeder is None
@@ -130,7 +143,7 @@ class _Server:
             spec,
             FetchContext(
                 self._status,
-                self._place,
+                self._where,
                 setup.id,
                 self._allocate,
                 self._inbox.open_batch,
@@ -152,23 +165,23 @@ class _Server:
         ]
         return "\n".join([reports.AWAITING, *lines, ""]) if lines else ""
 
-    def _start_epoch(self, place: StreamPosition | None = None) -> None:
+    def _start_epoch(self, *, resume: bool = False) -> None:
         self._stream_failure = None
         try:
-            if place is not None and isinstance(self._fetcher, IterableFetcher):
-                self._fetcher.resume(place, self._setup.heritage.rng_states)
+            if resume and isinstance(self._fetcher, IterableFetcher):
+                self._fetcher.resume(self._setup.state.stream, self._setup.state.rng_states)
             else:
                 self._fetcher.start_epoch()
         except Stopped:
             raise
         except BaseException as error:
-            self._stream_failure = self._capture(error, self._place)
+            self._stream_failure = self._capture(error, self._where)
 
-    def _capture(self, error: BaseException, place: str) -> Failure:
+    def _capture(self, error: BaseException, where: str) -> Failure:
         if isinstance(error, StopIteration | SystemExit):
-            cause, error = error, RuntimeError(f"{type(error).__name__} was raised {place}.")
+            cause, error = error, RuntimeError(f"{type(error).__name__} was raised {where}.")
             error.__cause__ = cause
-        return Failure.capture(error, place)
+        return Failure.capture(error, where)
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
         """Memory for a field of the batch."""
@@ -184,9 +197,12 @@ class _Server:
     def _answer(self, load: Load) -> Result:
         failure, self._stream_failure = self._broken or self._stream_failure, None
         if failure is not None:
-            return Result(load.task, failure, None, [], None, {}, None)
+            result = Result(load.task, failure, None, [], None, {}, None)
+            return result._replace(failed_to_start=self._failed_to_start)
         fetcher = self._fetcher
-        began, cpu_began = time.monotonic(), time.process_time()
+        began = time.monotonic()
+        cpu_began = time.process_time()
+        queued_before = self._seconds_queued()
         self._pack_seconds = 0.0
         arena = self._arena = Arena(self._inbox.slab_for)
         outcome: packing.Packed | Failure | None
@@ -199,8 +215,8 @@ class _Server:
         except Stopped:
             raise
         except BaseException as error:
-            outcome = self._capture(error, self._place)
-        evidence, dropped = self._monitor.after_batch(ended=outcome is None), fetcher.dropped
+            outcome = self._capture(error, self._where)
+        report, dropped = self._monitor.after_batch(ended=outcome is None), fetcher.dropped
         timing = fetcher.lap(began, time.monotonic() - began, self._pack_seconds)
         fetcher.forget()
         self._arena = None
@@ -209,12 +225,32 @@ class _Server:
             use = SlabUse(slab.name, slab.reserved, not arena.still_referenced)
         step = None
         if isinstance(fetcher, IterableFetcher):
-            step = StreamStep(fetcher.drawn) if outcome is None else fetcher.step()
+            step = StreamStep(fetcher.consumed) if outcome is None else fetcher.step()
         states = self._rng_tracker.changes() if self._remembers_draws else {}
-        seconds, cpu = time.monotonic() - began, time.process_time() - cpu_began
+        seconds = time.monotonic() - began
+        cpu = time.process_time() - cpu_began
+        queued = 0.0 if queued_before is None else (self._seconds_queued() or 0.0) - queued_before
         return Result(
-            load.task, outcome, use, dropped, step, states, evidence, seconds, cpu, timing
+            load.task,
+            outcome,
+            use,
+            dropped,
+            step,
+            states,
+            report,
+            seconds,
+            cpu,
+            timing,
+            queued,
+            fetcher.fast_images.take(),
         )
+
+    def _seconds_queued(self) -> float | None:
+        """The time that this thread has waited for a core so far, if "auto" needs to know."""
+        if not self._status[MILLICORES]:
+            return None
+        self._thread_times = self._thread_times or procfs.ThreadTimes(threading.get_native_id())
+        return self._thread_times()[1]
 
     def _timed(
         self, pack: Callable[[Any, Arena], packing.Packed | None], batch: Any, arena: Arena

@@ -1,4 +1,4 @@
-"""The job as fresh interpreters get it: pickled once, into a file that all of them read."""
+"""The fetch spec as spawned workers get it: pickled once, into a file that all of them read."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _received_descriptors: list[int] = []
 
 
 class Unpicklable(Exception):
-    """The job cannot reach a fresh interpreter. The cause is pickle's own error."""
+    """The error for a dataset that cannot reach a spawned worker. Its cause is pickle's own."""
 
 
 class _Written(NamedTuple):
@@ -43,7 +43,7 @@ class _Written(NamedTuple):
 
 
 class Payload:
-    """Pickles, among the arguments of a starting process, to a Parcel."""
+    """The pickled fetch spec. Among the arguments of a process, it arrives as a PickledSpec."""
 
     def __init__(self, spec: FetchSpec, *, in_place_of_fork: bool) -> None:
         self._spec = spec
@@ -52,6 +52,7 @@ class Payload:
         # A fork would have seen the globals as they are now, not as an import leaves them.
         found = provisions.named_globals(spec) if in_place_of_fork else []
         self._globals = [entry for entry in found if self._can_pickle(entry)]
+        self._environment = dict(os.environ) if in_place_of_fork else None
         self._collector = _Collector()
         try:
             # Windows duplicates handles for one process at a time, so there each start pickles.
@@ -93,7 +94,7 @@ class Payload:
     def __reduce__(self) -> tuple[Any, ...]:
         self._latest = self._written or self._write()
         duplicates = [reduction.DupFd(descriptor) for descriptor in self._collector.descriptors]
-        return PickledSpec, (self._latest, duplicates, self._main)
+        return PickledSpec, (self._latest, duplicates, self._main, self._environment)
 
     def close(self) -> None:
         self._collector.close()
@@ -103,10 +104,25 @@ class Payload:
 
 
 class PickledSpec:
-    def __init__(self, written: _Written, duplicates: list[Any], main: MainModule | None) -> None:
-        self._written, self._duplicates, self._main = written, duplicates, main
+    """The fetch spec as a worker that was not forked gets it."""
+
+    def __init__(
+        self,
+        written: _Written,
+        duplicates: list[Any],
+        main: MainModule | None,
+        environment: dict[str, str] | None,
+    ) -> None:
+        self._written = written
+        self._duplicates = duplicates
+        self._main = main
+        self._environment = environment
 
     def open(self) -> FetchSpec:
+        if self._environment is not None:  # a fork server has that of its own start
+            for name in os.environ.keys() - self._environment.keys():
+                del os.environ[name]
+            os.environ.update(self._environment)
         if self._main is not None:
             self._main.load()
         _received_descriptors[:] = [duplicate.detach() for duplicate in self._duplicates]
@@ -207,7 +223,7 @@ class _SpecPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # torch's own reduction forgets these two flags, and with them a sign.
         if type(value) is torch.Tensor and (value.is_conj() or value.is_neg()):
             return torch.detach, (value.resolve_conj().resolve_neg(),)
-        # torch's workers would get a copy, but only of a job that plain pickle can send.
+        # torch's workers would get a copy, but only of a spec that plain pickle can send.
         if (self.by_value or not self._as_torch) and (reduced := rng_state.reduce_global(value)):
             return reduced
         if not isinstance(value, type | types.FunctionType):

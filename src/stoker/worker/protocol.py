@@ -8,6 +8,7 @@ from stoker.fetch.failure import Failure
 from stoker.fetch.iterable import StreamStep
 from stoker.fetch.spec import Dropped
 from stoker.fetch.timing import Timing
+from stoker.images import ImageCounts
 from stoker.safety.monitor import WorkerReport
 from stoker.transport.packing import Packed
 from stoker.transport.slab import SlabId
@@ -16,7 +17,7 @@ from stoker.transport.slab import SlabId
 
 
 class Load(NamedTuple):
-    """Answered by exactly one Result, in order."""
+    """A task. Each is answered by exactly one Result, in order."""
 
     task: int
     request: Packed  # unpacked apart, so that a bad key fails only its own batch
@@ -25,7 +26,7 @@ class Load(NamedTuple):
 
 
 class NewEpoch(NamedTuple):
-    """Restarts a stream."""
+    """The call to iterate an IterableDataset again."""
 
 
 class Grant(NamedTuple):
@@ -36,6 +37,8 @@ class Grant(NamedTuple):
 
 
 class Forget(NamedTuple):
+    """A slab to close, as the training process has dropped it."""
+
     slab: SlabId
 
 
@@ -61,19 +64,26 @@ class Created(NamedTuple):
 
 
 class SlabUse(NamedTuple):
+    """The slab that a result's large fields lie in."""
+
     slab: SlabId
     reserved: int
     reusable: bool
 
 
 class Result(NamedTuple):
+    """The answer to a Load."""
+
     task: int
     outcome: Packed | Failure | None  # None: the stream has ended, or a part cannot be sent
     slab: SlabUse | None
     dropped: list[Dropped]
     stream: StreamStep | None
     rng_states: dict[str, Any]  # of the generators that moved
-    evidence: WorkerReport | None
+    report: WorkerReport | None
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     timing: Timing = Timing()
+    queued_seconds: float = 0.0  # waiting for a core; measured only while "auto" scales
+    image_counts: ImageCounts | None = None
+    failed_to_start: bool = False  # before worker_init_fn, so that no task can be loaded

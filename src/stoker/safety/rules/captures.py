@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Limit, Repair
+from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Repair
 from stoker.safety.rules import BUILD_PER_WORKER
 from stoker.system import procfs
 
@@ -67,7 +67,7 @@ def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
                 f"{node.path} is a cv2.VideoCapture, which hangs in a forked worker, "
                 "and it cannot be reopened there because its file is not certain"
             )
-            yield Hazard(Limit.TRAINING_PROCESS, problem, BUILD_PER_WORKER)
+            yield Hazard(0, problem, BUILD_PER_WORKER)
 
 
 def _properties(cv2: Any, names: tuple[str, ...]) -> list[int]:

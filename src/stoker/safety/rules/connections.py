@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from stoker.inspect import graph
 from stoker.inspect.graph import Node
-from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Limit, Repair
+from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Repair
 from stoker.safety.rules import BUILD_PER_WORKER
 
 # Clients that notice a dead connection and open another.
@@ -31,7 +31,7 @@ def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
             analysis, holders
         ):
             problem = f"workers would read one another's answers from the connection {node.path}"
-            yield Hazard(Limit.ONE_WORKER, problem, BUILD_PER_WORKER)
+            yield Hazard(1, problem, BUILD_PER_WORKER)
 
 
 def _is_used_by_client(analysis: DatasetAnalysis, holders: list[object]) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from stoker.inspect.graph import is_a
 from stoker.safety import bytecode
-from stoker.safety.analysis import AnalysedDataset, DatasetAnalysis, Finding, Hazard, Limit
+from stoker.safety.analysis import AnalysedDataset, DatasetAnalysis, Finding, Hazard
 from stoker.safety.key_use import KeyUse
 from stoker.safety.rules import SPLIT_BY_WORKER
 from stoker.safety.usage import FOLLOWED, AttributeUse, CodeUsage, methods
@@ -34,7 +34,7 @@ def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
         if not _is_split_by_worker(analysis, dataset, use):
             how = "__iter__ reads on" if dataset.is_iterable else "__getitem__ takes what is next"
             problem = f"{how} from {use.label}, so each worker would repeat the same records"
-            yield Hazard(Limit.ONE_WORKER, problem, SPLIT_BY_WORKER)
+            yield Hazard(1, problem, SPLIT_BY_WORKER)
 
 
 def find(analysis: DatasetAnalysis) -> Iterator[tuple[AnalysedDataset, AttributeUse]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.inspect import graph
 from stoker.safety import bytecode
-from stoker.safety.analysis import AnalysedDataset, DatasetAnalysis, Finding, Hazard, Limit
+from stoker.safety.analysis import AnalysedDataset, DatasetAnalysis, Finding, Hazard
 from stoker.safety.key_use import KeyUse
 from stoker.safety.rules import BUILD_PER_WORKER, SPLIT_BY_WORKER
 from stoker.safety.rules.cursors import GIVING, QUEUES, TAKING
@@ -32,7 +32,7 @@ def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
                 if (same or shared) and _depends_on(dataset, use):
                     in_turn = dataset.is_iterable or dataset.ignores_key
                     yield Hazard(
-                        Limit.TRAINING_PROCESS,
+                        0,
                         f"{use.label} is filled by the thread {name!r}, which a worker lacks",
                         BUILD_PER_WORKER + (f" {SPLIT_BY_WORKER}" if in_turn else ""),
                     )

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from stoker.inspect.graph import Node
-from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Limit, Repair
+from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Repair
 from stoker.safety.rules import BUILD_PER_WORKER
 from stoker.system import on_linux_route, procfs
 
@@ -44,7 +44,7 @@ def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
                     yield Repair(reopen, what) if what else Repair(_if_possible(reopen))
                 elif node is not None and _methods_called(analysis, node) & _READING:
                     problem = f"workers would share the position of the open file {node.path}"
-                    yield Hazard(Limit.TRAINING_PROCESS, problem, BUILD_PER_WORKER)
+                    yield Hazard(0, problem, BUILD_PER_WORKER)
 
 
 def _reached_files(analysis: DatasetAnalysis) -> dict[int, Node]:

@@ -1,0 +1,114 @@
+"""What workers have sent for one batch, and how it becomes the value that the loop gets."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from typing import Any
+
+from stoker.fetch import parts
+from stoker.fetch.failure import Failure
+from stoker.fetch.spec import Dropped
+from stoker.scheduling.request import BatchRequest
+from stoker.system.shared_file import Mapping
+from stoker.transport import packing
+from stoker.transport.slab import Slab
+from stoker.transport.slab_pool import SlabPool
+from stoker.worker.protocol import Result
+from stoker.worker.state import WorkerState
+
+
+class BatchResult:
+    """A batch's contents. Once it is done it has a packed value, a ready value, or a failure."""
+
+    packed: packing.Packed | None = None
+    slab: Slab | None = None  # that holds its large fields, until they are lent
+    slab_is_reusable = True
+    value: Any = None
+    memory: Mapping | None = None  # where the value's large fields lie
+    staged: Future[Any] | None = None  # the value, on its way to the device
+    failure: Failure | None = None
+    dropped: list[Dropped] | tuple[()] = ()
+    samples = 0
+    worker_state: WorkerState | None = None
+    parts: dict[int, Result] | None = None  # by first position, while it is split
+
+
+def whole(result: Result, slab: Slab | None, earlier: BatchResult | None) -> BatchResult:
+    """From one worker that has made all of it, perhaps out of the parts in `earlier`."""
+    made = BatchResult()
+    if isinstance(result.outcome, Failure):
+        made.failure = result.outcome
+    else:
+        made.packed = result.outcome
+    made.slab = slab
+    made.slab_is_reusable = result.slab is None or result.slab.reusable
+    made.samples = result.timing.samples
+    made.dropped = result.dropped if earlier is None else [*earlier.dropped, *result.dropped]
+    return made
+
+
+def unpack(made: BatchResult, slabs: SlabPool) -> None:
+    """Make its value, whose large fields are on loan."""
+    packed, slab = made.packed, made.slab
+    if packed is None:
+        return
+    made.packed = None
+    if slab is None or not packed.spans:
+        made.value = packing.unpack(packed)
+        return
+    made.slab = None
+    contents = slabs.lend(slab, packed.spans, reusable=made.slab_is_reusable)
+    made.memory = slab.mapping()
+    made.value = packing.unpack(packed, contents)
+
+
+def release(made: BatchResult, slabs: SlabPool) -> None:
+    if made.slab is not None:
+        slabs.put(made.slab, reusable=made.slab_is_reusable)
+    made.slab = made.packed = made.value = made.memory = made.staged = made.parts = None
+
+
+def join(made: BatchResult, request: BatchRequest, slabs: SlabPool) -> int | BatchRequest:
+    """Join all the parts of a batch. Returns its bytes, or the request that one worker must finish.
+
+    Under the default collate_fn the workers have written their rows into one slab. Any other
+    collate_fn runs in a worker, on the gathered parts.
+    """
+    results = [result for _, result in sorted((made.parts or {}).items())]
+    made.parts = None
+    outcomes = [result.outcome for result in results]
+    packed = [outcome for outcome in outcomes if isinstance(outcome, packing.Packed)]
+    made.dropped = [dropped for result in results for dropped in result.dropped]
+    made.failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
+    made.samples = sum(result.timing.samples for result in results)
+    size = sum(part.size for part in packed)
+    try:
+        if made.failure is not None:
+            return size
+        if len(packed) < len(results) or len(made.dropped) >= len(request.keys):
+            raise parts.Irregular
+        if made.slab is None:
+            return request._replace(gathered=packed)
+        return size + _assemble(made, made.slab, list(map(packing.unpack, packed)), slabs)
+    except parts.Irregular:
+        made.dropped = ()
+        return request
+    finally:
+        if made.slab is not None:
+            slabs.put(made.slab)
+            made.slab = None
+
+
+def _assemble(made: BatchResult, slab: Slab, loaded: list[parts.Part], slabs: SlabPool) -> int:
+    """Returns the bytes of the rows."""
+    spans = [column.span for column in parts.common_columns(loaded)]
+    if spans and any(part.columns is None for part in loaded):
+        raise parts.Irregular  # that part has not reserved its pages
+    contents = []
+    if spans:
+        slab.reserved = max(slab.reserved, parts.extent(spans))
+        made.memory = slab.mapping()
+        made.slab = None
+        contents = slabs.lend(slab, spans, reusable=True)
+    made.value = parts.assemble(loaded, contents)
+    return sum(span.size for span in spans)
