@@ -1,10 +1,11 @@
 """Seeded images and files, sound and damaged. The fuzzer uses these too, so torch stays out."""
 
 import io
+from unittest import mock
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 
 def pixels(rng, width, height):
@@ -23,6 +24,7 @@ def side(rng, longest=200):
     return rng.choice([rng.randint(1, 9), rng.randint(10, 70), rng.randint(10, longest)])
 
 
+@mock.patch.object(ImageFile, "MAXBLOCK", 1 << 22)  # or noise overflows a progressive encode
 def jpeg(rng, width, height):
     array = pixels(rng, width, height)
     quality = rng.choice([1, 30, 75, 92, 100])

@@ -70,9 +70,11 @@ def calls(kernels, rng):
     for data in [sound] + [files.damage(rng, sound) for _ in range(8)]:
         data = np.frombuffer(data, np.uint8).copy()
         kernels.inspect_jpeg(data)
-        left, top = rng.randrange(width) // 16 * 16, rng.randrange(height)
-        out = output(rng.randint(1, width - left), rng.randint(1, height - top), dtype)
-        yield out, (kernels.decode_jpeg, data, out, left, top)
+        reduction = rng.choice([1, 1, 1, 2, 4, 8])
+        columns, rows = (-(-side // reduction) + (rng.random() < 0.02) for side in (width, height))
+        left, top = rng.randrange(columns) // 16 * 16, rng.randrange(rows)
+        out = output(rng.randint(1, columns - left), rng.randint(1, rows - top), dtype)
+        yield out, (kernels.decode_jpeg, data, out, left, top, reduction, rng.random() < 0.5)
 
 
 def run(kernels, seeds):

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from stoker.images import FastImages, _kernels, recipes
+from stoker.images import FastImages, _kernels, jpeg, recipes
+from stoker.readers.images import decoding
+from stoker.readers.images.geometry import CropOptions
 from tests.images import chains, files
 
 CASES = int(os.environ.get("IMAGES_CASES", "200"))
@@ -80,6 +82,31 @@ def test_regions_of_sound_and_damaged_jpegs(instructions, monkeypatch):
     compare(cases())
     assert decoded.count(True) > 1.3 * CASES
     assert decoded.count(False) > 0
+
+
+def test_the_readers_give_the_same_pixels_and_errors_either_way(monkeypatch):
+    def render(data, plan):
+        pixels, error = chains.attempt(lambda: decoding.ImageFile(data).render(plan))
+        return error or pixels.numpy().tobytes()
+
+    regions = []
+    decode = jpeg.decode_rgb
+    monkeypatch.setattr(jpeg, "decode_rgb", lambda *a: regions.append(decode(*a)) or regions[-1])
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        size = rng.randint(1, 400), rng.randint(1, 300)
+        data = files.jpeg(rng, *size)
+        options = CropOptions.checked(files.side(rng, 60), rng.choice(["random", "center"]), True)
+        plan = options.plan(size, 1, np.random.default_rng(seed))
+        if rng.random() < 0.2:
+            scan = data.rfind(b"\xff\xda")
+            at = rng.randrange(scan + 10, len(data))
+            data = data[:at] + bytes(60) + data[at + 60 :]
+        monkeypatch.setenv("STOKER_FAST_IMAGES", "0")
+        expected = render(data, plan)
+        monkeypatch.delenv("STOKER_FAST_IMAGES")
+        assert (render(data, plan) == expected) is True, f"case {seed} differs"
+    assert sum(region is not None for region in regions) > CASES / 3
 
 
 def test_resizes(instructions):

@@ -3,7 +3,7 @@
 docs/images.md explains the design. Importing this package imports neither library.
 """
 
-from stoker.images.context import FastImages, preload
+from stoker.images.context import FastImages, decode_rgb, preload
 from stoker.images.counts import ImageCounts
 
-__all__ = ["FastImages", "ImageCounts", "preload"]
+__all__ = ["FastImages", "ImageCounts", "decode_rgb", "preload"]

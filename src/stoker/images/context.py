@@ -9,12 +9,14 @@ import re
 import sys
 import threading
 from types import ModuleType
+from typing import Any
+
+from numpy.typing import NDArray
 
 from stoker.images import outputs
 from stoker.images.counts import ImageCounts, thread
 
 MIN_PILLOW = (10, 1)
-MIN_TORCHVISION = (0, 19)
 # Patching costs microseconds, which a loader of tiny batches and no images would notice. After
 # this many batches with no fast operation, only every RETRY_EVERY-th batch is patched.
 MAX_IDLE_BATCHES = 8
@@ -31,10 +33,9 @@ def _is_imported(name: str) -> bool:
 @functools.cache
 def _load_installer() -> ModuleType | str:
     """The module that patches the libraries, or why it cannot be used."""
-    for name, oldest in (("PIL", MIN_PILLOW), ("torchvision", MIN_TORCHVISION)):
-        version = getattr(sys.modules.get(name), "__version__", None)
-        if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
-            return f"{name} {version} is older than {oldest[0]}.{oldest[1]}"
+    version = importlib.import_module("PIL").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < MIN_PILLOW:
+        return f"Pillow {version} is older than {MIN_PILLOW[0]}.{MIN_PILLOW[1]}"
     try:
         importlib.import_module("stoker.images._kernels")
     except ImportError as error:
@@ -53,6 +54,18 @@ def preload() -> None:
     """Imports what the fast path needs, so that forked workers do not each have to."""
     if _is_imported("PIL.Image") and not _is_switched_off():
         _load_installer()
+
+
+def decode_rgb(data: bytes, box: tuple[int, int, int, int], reduction: int) -> NDArray[Any] | None:
+    """For the readers: a region of a sound, sequential color JPEG as HWC bytes, or else None.
+
+    `box` is in pixels of the image at 1/`reduction` of its size.
+    """
+    installer = None if _is_switched_off() else _load_installer()
+    if not isinstance(installer, ModuleType):
+        return None
+    region: NDArray[Any] | None = installer.decode_rgb(data, box, reduction)
+    return region
 
 
 class _Entries(threading.local):

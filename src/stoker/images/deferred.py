@@ -7,14 +7,13 @@ and at any time, has them computed first, and from then on it is an ordinary ima
 from __future__ import annotations
 
 import io
-import re
 import sys
 import threading
 from typing import Any
 
 from PIL import Image, ImageFile
 
-from stoker.images import _kernels, checks, recipes
+from stoker.images import _kernels, checks, jpeg, recipes
 from stoker.images.counts import thread
 from stoker.images.patches import count_fast
 from stoker.images.recipes import Decode, Recipe
@@ -22,26 +21,12 @@ from stoker.images.recipes import Decode, Recipe
 MAX_SIDE = _kernels.MAX_SIDE
 MAX_PIXELS = 64 << 20
 MAX_FILE_BYTES = 32 << 20
-# Older versions of libjpeg-turbo skip rows wrongly. Newer ones keep their own entropy decoder,
-# since standing in for it relies on an internal structure.
-MIN_LIBJPEG = (2, 1)
-MAX_KNOWN_LIBJPEG = (3, 2)
 
 # The attribute with the pixels. Pillow 11 made `im` a property over `_im`.
 CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 # Formats whose size and mode are final before they are loaded, and which override no operation.
 _FORMATS = {"JpegImageFile", "MpoImageFile", "PngImageFile", "WebPImageFile", "BmpImageFile"}
 _BLANK = vars(Image.Image())
-
-
-def bind_libjpeg() -> bool:
-    version = getattr(recipes.core_module, "libjpeg_turbo_version", None) or "0.0"
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    library = getattr(recipes.core_module, "__file__", "")
-    return release >= MIN_LIBJPEG and _kernels.bind_libjpeg(library, release <= MAX_KNOWN_LIBJPEG)
-
-
-_has_libjpeg = bind_libjpeg()
 
 
 def _materialize(image: Image.Image) -> Any:
@@ -170,7 +155,7 @@ def _read_jpeg(image: Any) -> bytes | str:
         return f"a {image.format} file"
     if recipes.held.size > recipes.MAX_HELD_BYTES:
         return "while many images are kept"
-    if not _has_libjpeg or "jpeg" in Image.DECODERS or not checks.ready("decode"):
+    if not jpeg.IS_AVAILABLE or "jpeg" in Image.DECODERS or not checks.ready("decode"):
         return "without Pillow's libjpeg-turbo"
     whole = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
     if image.tile != whole or image.decoderconfig not in ((), (1, 0)):

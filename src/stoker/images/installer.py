@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from stoker.images import checks, deferred, pillow_ops, self_tests, torchvision_ops
+from stoker.images import checks, deferred, jpeg, pillow_ops, recipes, self_tests, torchvision_ops
 from stoker.images.patches import Patch
 
 checks.self_tests.update(self_tests.SELF_TESTS)
@@ -68,6 +68,12 @@ def release() -> None:
         if not _users:
             for patch in _patches:
                 patch.revert()
+
+
+def decode_rgb(data: bytes, box: jpeg.Box, reduction: int) -> recipes.Pixels | None:
+    if not jpeg.IS_AVAILABLE or checks.failure is not None or not checks.ready("reduced decode"):
+        return None
+    return jpeg.decode_rgb(data, box, reduction)
 
 
 def failure() -> str | None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stoker.images import _kernels, checks
+from stoker.images import _kernels, checks, jpeg
 
 Pixels = NDArray[Any]
 Size = tuple[int, int]
@@ -25,7 +25,7 @@ MAX_HELD_BYTES = 64 << 20
 MAX_DEPTH = 16
 WHOLE_READS = 16
 
-core_module: Any = vars(Image)["core"]
+_core: Any = vars(Image)["core"]
 
 
 class _Held:
@@ -152,7 +152,7 @@ def empty(mode: str, size: Size) -> Pixels:
 
 def _mapped(mode: str, pixels: Pixels) -> Any:
     """Pillow's view of the array. Pasting to or from it copies rows, whatever Pillow's layout."""
-    return core_module.map_buffer(pixels, pixels.shape[::-1], "raw", 0, (mode, 0, 1))
+    return _core.map_buffer(pixels, pixels.shape[::-1], "raw", 0, (mode, 0, 1))
 
 
 def to_core(mode: str, pixels: Pixels) -> Any:
@@ -181,18 +181,12 @@ class Decode(NamedTuple):
     data: bytes
 
     def compute(self, recipe: Recipe, left: int, top: int, right: int, bottom: int) -> Pixels:
-        # Chroma is interpolated from its neighbors, so the region needs a margin. libjpeg starts
-        # at a block's edge, and interpolates in another way if the region is very narrow.
-        width = recipe.size[0]
-        start = max(min(left - 2, width - 32), 0) // 16 * 16
-        stop = min(max(right + 2, start + 32), width)
-        # Into an aligned row libjpeg would write past the cache, which the next step then misses.
-        padded = empty(recipe.mode, ((stop - start) // 16 * 16 + 32, bottom - top))
-        region = padded[:, 1 : 1 + stop - start]
-        if not _kernels.decode_jpeg(self.data, region, start, top):
+        box = left, top, right, bottom
+        region = jpeg.decode_region(self.data, DTYPES[recipe.mode], recipe.size[0], box)
+        if region is None:
             recipe.keep(whole := pixels_of(recipe.replay()))
             return whole[top:bottom, left:right]
-        return region[:, left - start : right - start]
+        return region
 
     def replay(self, recipe: Recipe) -> Image.Image:
         return Image.frombytes(recipe.mode, recipe.size, self.data, "jpeg", (recipe.mode, ""))

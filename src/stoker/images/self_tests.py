@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageFilter, ImageOps
 
-from stoker.images import checks, pillow_ops, recipes
+from stoker.images import checks, jpeg, pillow_ops, recipes
 
 Case = Callable[[], Any]
 
@@ -67,6 +67,20 @@ def _test_decode() -> bool:
         for box in ((18, 32, 62, 47), (48, 17, 83, 53)):
             cases.append(functools.partial(region, file.getvalue(), box))
     return _agree(cases)
+
+
+def _test_reduced_decode() -> bool:
+    box = 18, 5, 38, 21
+    with checks.counting_in(None):
+        for subsampling, reduction in ((0, 1), (2, 1), (2, 2)):
+            file = io.BytesIO()
+            _image(84, 54).save(file, "JPEG", subsampling=subsampling)
+            ours = jpeg.decode_rgb(file.getvalue(), box, reduction)
+            image = Image.open(file)
+            image.draft("RGB", (84 // reduction, 54 // reduction))
+            if ours is None or ours.tobytes() != image.crop(box).tobytes():
+                return False
+    return True
 
 
 def _test_resize() -> bool:
@@ -132,6 +146,7 @@ def _test_normalize() -> bool:
 SELF_TESTS: dict[str, Callable[[], bool]] = {
     "crop": _test_crop,
     "decode": _test_decode,
+    "reduced decode": _test_reduced_decode,
     "resize": _test_resize,
     "convert": _test_convert,
     "blend": _test_blend,

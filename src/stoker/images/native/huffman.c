@@ -171,10 +171,12 @@ INLINE void read_either_body(Scan *scan, int16_t **blocks, bool *sound) {
 }
 DISPATCH(read_either, (Scan *scan, int16_t **blocks, bool *sound), (scan, blocks, sound))
 
+bool is_at_end(const Scan *scan) { return bits_taken(scan) + 8 > 8 * scan->size; }
+
 bool read_mcu(Scan *scan, int16_t **blocks) {
     if (scan->header.restart_interval) {
         if (scan->until_restart == 0) {
-            if (bits_taken(scan) + 8 <= 8 * scan->size) return false;
+            if (!is_at_end(scan)) return false;
             start_interval(scan);
         }
         scan->until_restart--;

@@ -23,5 +23,7 @@ typedef struct Scan Scan;
 Scan *open_scan(const ScanHeader *header);
 /* Reads one MCU into zeroed blocks, or past it if `blocks` is NULL. False: the data is damaged. */
 bool read_mcu(Scan *scan, int16_t **blocks);
+/* Whether no whole byte of the current restart interval is unread. */
+bool is_at_end(const Scan *scan);
 
 #endif

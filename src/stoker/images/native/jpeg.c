@@ -44,6 +44,7 @@ struct Decoder {
     void *source;
     unsigned width, height;
     int channels, file_colors, output_colors;
+    unsigned scale_numerator, scale_denominator;
     void *rest[256];
 };
 
@@ -196,7 +197,7 @@ typedef struct {
     size_t size;
     Header header;
     const Plane *out; /* NULL: only set the decode up, which checks the file's tables */
-    unsigned left, top;
+    JpegRegion region;
 } Request;
 
 /* libjpeg asks for every MCU of a row, though it uses only those of the region. */
@@ -213,8 +214,9 @@ static bool replace_entropy_decoder(Decoder *decoder, const Request *request) {
     Context *context = decoder->context;
     const int mcu_width = request->header.mcu_width;
     context->columns = (decoder->width + mcu_width - 1) / mcu_width;
-    context->first_column = request->left / mcu_width;
-    context->last_column = (request->left + request->out->width - 1) / mcu_width;
+    const JpegRegion region = request->region;
+    context->first_column = region.left * region.reduction / mcu_width;
+    context->last_column = (region.left + request->out->width - 1) * region.reduction / mcu_width;
     if (!(context->scan = open_scan(&request->header.scan))) return false;
     Entropy *entropy;
     memcpy(&entropy, (char *)decoder + libjpeg.size - 5 * sizeof(void *), sizeof entropy);
@@ -232,16 +234,21 @@ static bool decode(Decoder *decoder, const void *argument) {
         (int)decoder->height != info.height)
         return false;
     decoder->output_colors = info.channels == 1 ? GRAYSCALE : RGBX;
+    const JpegRegion region = request->region;
+    decoder->scale_numerator = 1;
+    decoder->scale_denominator = region.reduction;
     if (!libjpeg.start_decompress(decoder)) return false;
     if (!out) return true;
 
-    unsigned left = request->left, width = out->width;
-    const unsigned height = out->height, top = request->top;
-    if (left + width > decoder->width || top + height > decoder->height ||
+    unsigned left = region.left, width = out->width;
+    const unsigned height = out->height, top = region.top;
+    const unsigned rows_in_all = (info.height + region.reduction - 1) / region.reduction;
+    if (left + width > (decoder->width + region.reduction - 1) / region.reduction ||
+        top + height > rows_in_all ||
         out->depth != (info.channels == 1 ? 1 : 4))
         return false;
     libjpeg.crop_scanline(decoder, &left, &width);
-    if (left != request->left || width != (unsigned)out->width) return false;
+    if (left != (unsigned)region.left || width != (unsigned)out->width) return false;
     if (libjpeg.replaces_entropy && request->header.has_tables &&
         !replace_entropy_decoder(decoder, request))
         return false;
@@ -253,11 +260,12 @@ static bool decode(Decoder *decoder, const void *argument) {
         for (int i = 0; i < wanted; i++) rows[i] = row_of(out, y + i);
         if (!(count = libjpeg.read_scanlines(decoder, rows, wanted))) return false;
     }
-    return true;
+    if (!region.checks_end || top + height < rows_in_all) return true;
+    return decoder->context->scan && is_at_end(decoder->context->scan);
 }
 
-bool jpeg_decode(const uint8_t *data, size_t size, const Plane *out, int left, int top) {
-    Request request = {.data = data, .size = size, .out = out, .left = left, .top = top};
+bool jpeg_decode(const uint8_t *data, size_t size, const Plane *out, JpegRegion region) {
+    Request request = {.data = data, .size = size, .out = out, .region = region};
     Errors errors;
     return libjpeg.bound && !read_header(data, size, &request.header) &&
            with_decoder(decode, &request, &errors);
@@ -274,7 +282,7 @@ static const uint8_t *find_end(const uint8_t *at, const uint8_t *end) {
 }
 
 const char *jpeg_inspect(const uint8_t *data, size_t size, JpegInfo *info) {
-    Request request = {.data = data, .size = size};
+    Request request = {.data = data, .size = size, .region.reduction = 1};
     const char *refusal = read_header(data, size, &request.header);
     if (refusal) return refusal;
     const uint8_t *end = find_end(request.header.scan.data, data + size);

@@ -87,7 +87,12 @@ typedef struct {
 bool jpeg_bind(const char *library, bool replaces_entropy);
 /* NULL if a decode of this file cannot fail, and otherwise what kind of file it is. */
 const char *jpeg_inspect(const uint8_t *data, size_t size, JpegInfo *info);
-/* Decodes the region at (left, top), where `left` is a multiple of 16. False: libjpeg objected. */
-bool jpeg_decode(const uint8_t *data, size_t size, const Plane *out, int left, int top);
+typedef struct {
+    int left, top;  /* in reduced pixels. `left` is a multiple of 16 */
+    int reduction;  /* 1, 2, 4 or 8 */
+    int checks_end; /* whether data that is left after the last row counts as damage */
+} JpegRegion;
+/* False: the region is not in the image, or the file is damaged. */
+bool jpeg_decode(const uint8_t *data, size_t size, const Plane *out, JpegRegion region);
 
 #endif

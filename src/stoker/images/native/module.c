@@ -330,12 +330,14 @@ FUNCTION(decode_jpeg) {
     PyObject *source, *target;
     const Py_buffer *file;
     Plane out;
-    int left, top;
+    JpegRegion at = {.reduction = 1};
     bool done = false;
-    if (PyArg_ParseTuple(args, "OOii", &source, &target, &left, &top) &&
-        require(left >= 0 && top >= 0, "the region is outside the image") &&
+    if (PyArg_ParseTuple(args, "OOii|ip", &source, &target, &at.left, &at.top, &at.reduction,
+                         &at.checks_end) &&
+        require(at.left >= 0 && at.top >= 0, "the region is outside the image") &&
+        require(at.reduction > 0 && 8 % at.reduction == 0, "the reduction is not 1, 2, 4 or 8") &&
         (file = acquire(&call, source, PyBUF_SIMPLE)) && output(&call, target, &out))
-        WITHOUT_GIL(done = jpeg_decode(file->buf, file->len, &out, left, top));
+        WITHOUT_GIL(done = jpeg_decode(file->buf, file->len, &out, at));
     Py_XDECREF(finish(&call));
     return PyErr_Occurred() ? NULL : PyBool_FromLong(done);
 }

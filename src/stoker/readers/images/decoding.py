@@ -81,15 +81,19 @@ class ImageFile:
     def render(self, plan: CropPlan) -> torch.Tensor:
         pixels = None
         factor = 1
+        x = y = 0  # where `pixels` begin
         if self._header and not _pillow("ImageFile").LOAD_TRUNCATED_IMAGES:
             factor = jpeg.reduction(plan.shrinkage, self.size)
-            pixels = jpeg.decode(self._data, self._header, factor, math.ceil(plan.box[3]))
+            if found := jpeg.decode_region(self._data, self._header, factor, plan.box):
+                pixels, x, y = found
+            else:
+                pixels = jpeg.decode(self._data, self._header, factor, math.ceil(plan.box[3]))
         if pixels is None:
             with _as_corrupt_data():
                 pixels = _rgb(self._opened())
                 factor = 1
         left, top, right, bottom = plan.box
-        box = left / factor, top / factor, right / factor, bottom / factor
+        box = left / factor - x, top / factor - y, right / factor - x, bottom / factor - y
         pixels = _resize(pixels, box, plan.width, plan.height)
         planes = pixels.transpose(2, 1, 0) if plan.transpose else pixels.transpose(2, 0, 1)
         planes = planes[:, :: -1 if plan.upside_down else 1, :: -1 if plan.mirror else 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import struct
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker import images
 from stoker.readers.errors import CorruptData
+from stoker.readers.images.geometry import Box
 
 END = b"\xff\xd9"
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
@@ -72,12 +75,29 @@ def reduction(shrinkage: float, stored: tuple[int, int]) -> int:
     return next((factor for factor in (8, 4, 2) if factor <= max_factor), 1)
 
 
+def decode_region(
+    data: bytes, header: Header, factor: int, box: Box
+) -> tuple[NDArray[np.uint8], int, int] | None:
+    """What `decode` gives round `box`, sooner, and its origin. None leaves the file to `decode`."""
+    width, height = (-(-side // factor) for side in header.size)
+    left, top = int(box[0] / factor), int(box[1] / factor)
+    right, bottom = min(math.ceil(box[2] / factor), width), math.ceil(box[3] / factor)
+    if _rows_to_decode(math.ceil(box[3]), factor) >= header.size[1]:
+        bottom = height  # overwritten bytes may show only at the end
+    pixels = images.decode_rgb(data, (left, top, right, bottom), factor)
+    return None if pixels is None else (pixels, left, top)
+
+
+def _rows_to_decode(rows: int, factor: int) -> int:
+    """With spare rows, since chroma is interpolated from the row below."""
+    return -(-(rows + 2 * factor) // _BLOCK_ROWS) * _BLOCK_ROWS
+
+
 def decode(data: bytes, header: Header, factor: int, rows: int) -> NDArray[np.uint8] | None:
     """HWC RGB pixels of at least the first `rows` stored rows. None leaves the file to Pillow."""
     width, height = header.size
     offset = header.height_offset
-    # Spare rows, since chroma is interpolated from the row below.
-    rows = -(-(rows + 2 * factor) // _BLOCK_ROWS) * _BLOCK_ROWS
+    rows = _rows_to_decode(rows, factor)
     if offset is not None and rows < height and data.endswith(END):
         # libjpeg-turbo's bindings have no cropping, but it stops at the height in the header.
         shorter = bytearray(data)
