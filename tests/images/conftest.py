@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 
 from stoker.fetch.rows import InPlaceCollator
@@ -10,7 +8,7 @@ from stoker.images import _kernels, checks
 def fresh_checks(monkeypatch):
     """A mismatch turns the path off for the process, which must not reach the next test."""
     monkeypatch.setattr(checks, "failure", None)
-    monkeypatch.setattr(checks, "_calls", Counter())
+    monkeypatch.setattr(checks, "_calls", {})
     monkeypatch.setattr(InPlaceCollator, "_lends", True)
 
 

@@ -30,6 +30,7 @@ import torch
 from stoker.compat import torch_private
 from stoker.compat.plain_tensors import is_plain
 from stoker.images import outputs
+from stoker.images.outputs import Shape
 from stoker.transport import packing
 from stoker.transport.slab import LEND_FROM
 
@@ -147,13 +148,13 @@ class InPlaceCollator:
         return bool(self._columns)
 
     def _lend(
-        self, path: tuple[Any, ...], row: int, shape: tuple[int, ...], dtype: torch.dtype
+        self, path: tuple[Any, ...], row: int, shape: Shape, strides: Shape, dtype: torch.dtype
     ) -> torch.Tensor | None:
         with self._allocating:
             column = self._columns.get(path)
             if column is None or not self._rows_begun <= row < self._capacity:
                 return None
-            if column.shape[1:] != shape or column.dtype != dtype:
+            if (column.shape[1:], column.stride()[1:], column.dtype) != (shape, strides, dtype):
                 return None
             # Through numpy, so that the tensor has a storage of its own, as a new one would.
             memory = column.numpy()[row]
@@ -224,7 +225,7 @@ class InPlaceCollator:
         unshared = _is_unshared if type(value) is np.ndarray else torch_private.owns_its_memory
         if row_type(value) is None or weakref.getweakrefcount(value) or not unshared(value):
             return value
-        if type(value) is torch.Tensor and outputs.is_only_output(value):
+        if type(value) is torch.Tensor and outputs.is_last_made(value):
             self._image_path = path
         return self._copy_in(value, path, row)
 

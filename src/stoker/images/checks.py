@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +22,7 @@ self_tests: dict[str, Callable[[], bool]] = {}
 failure: str | None = None  # what differed
 _passed: set[str] = set()
 _testing: dict[str, int] = {}  # the thread that runs each self-test now
-_calls: Counter[str] = Counter()
+_calls: dict[str, int] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_testing.clear)
@@ -68,7 +67,7 @@ def is_due(operation: str) -> bool:
     """Whether this call of the operation is one of those that are compared with the library's."""
     if _testing:
         return False
-    _calls[operation] = calls = _calls[operation] + 1
+    _calls[operation] = calls = _calls.get(operation, 0) + 1
     return calls % CHECK_EVERY == 0 or calls in EARLY_CHECKS
 
 

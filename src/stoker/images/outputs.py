@@ -12,40 +12,55 @@ import torch
 from stoker.images.counts import thread
 
 Shape = tuple[int, ...]
-# Gives a contiguous tensor that lies in the batch, or None if the row has another shape or dtype.
-Lender = Callable[[Shape, torch.dtype], "torch.Tensor | None"]
+# Given a shape, strides and a dtype: a row of the batch, or None if its rows are not like that.
+Lender = Callable[[Shape, Shape, torch.dtype], "torch.Tensor | None"]
+
+_CPU = torch.device("cpu")
+
+
+class _Sample:
+    """The image tensors of the sample that a thread is loading."""
+
+    def __init__(self) -> None:
+        self.lender: Lender | None = None
+        self.made = 0
+        self.made_before = 0  # by the previous sample
+        self.last_address = 0
 
 
 class _ThreadState(threading.local):
-    """`made` counts the tensors since `offer`, and `address` is the last one's."""
-
-    lender: Lender | None = None
-    made = 0
-    address = 0
+    def __init__(self) -> None:
+        self.sample = _Sample()
 
 
 _thread = _ThreadState()
 
 
 def offer(lender: Lender | None) -> None:
-    """Begins a sample in this thread. Its first image tensor is asked of `lender`."""
-    _thread.lender = lender
-    _thread.made = 0
+    """Begins a sample in this thread. Its last tensor is asked of `lender`.
+
+    Which one is the last is guessed from the sample before.
+    """
+    sample = _thread.sample
+    sample.lender = lender
+    sample.made_before = sample.made
+    sample.made = 0
 
 
-def is_only_output(tensor: torch.Tensor) -> bool:
-    """Whether this is the one image tensor that this thread has made since `offer`."""
-    return _thread.made == 1 and _thread.address == tensor.data_ptr()
+def is_last_made(tensor: torch.Tensor) -> bool:
+    sample = _thread.sample
+    return sample.made > 0 and sample.last_address == tensor.data_ptr()
 
 
 def allocate(shape: Shape, strides: Shape, dtype: torch.dtype, is_plain: bool) -> torch.Tensor:
-    lender = _thread.lender
-    _thread.lender = None
-    out = lender(shape, dtype) if lender is not None and is_plain and strides[2] == 1 else None
-    if out is None or out.stride() != strides:
-        out = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    _thread.made += 1
-    _thread.address = out.data_ptr()
+    sample = _thread.sample
+    sample.made += 1
+    out = None
+    if sample.lender is not None and sample.made == sample.made_before and is_plain:
+        out = sample.lender(shape, strides, dtype)
+    if out is None:
+        out = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+    sample.last_address = out.data_ptr()
     return out
 
 

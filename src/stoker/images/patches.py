@@ -44,10 +44,11 @@ class Patch:
         return f"{self._owner.__name__}.{self._name} has been replaced by other code"
 
     def apply(self) -> None:
-        setattr(self._owner, self._name, self._hook)
+        if self._hook is not self._original:
+            setattr(self._owner, self._name, self._hook)
 
     def revert(self) -> None:
-        if vars(self._owner).get(self._name) is self._hook:
+        if vars(self._owner).get(self._name) is self._hook is not self._original:
             setattr(self._owner, self._name, self._original)
 
 

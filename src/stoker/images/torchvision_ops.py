@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.nn.modules import module as torch_modules
-from torch.overrides import has_torch_function_unary
 
+from stoker.compat.plain_tensors import is_plain
 from stoker.images import _kernels, checks, outputs, pillow_ops, recipes
 from stoker.images.deferred import is_usual, recipe_for
 from stoker.images.patches import UNCOUNTED, Declined, Patch, count_fast
@@ -25,6 +25,7 @@ MAX_TABLES = 64
 _RAMP_SIZE = 256, 5
 _NUMBERS = frozenset({float, int})
 
+Floats = tuple[float, ...]
 Transform = Callable[[Any], Any]
 # Reads what a transform's result depends on. None: this one cannot go into a table.
 Parameters = Callable[[Any], Any]
@@ -142,11 +143,11 @@ def _conversion(function: Transform) -> Callable[[Any], Any]:
     return lambda pic: _to_tensor(pic, (function,), function)
 
 
-def _floats(values: Any) -> tuple[float, ...] | None:
+def _floats(values: Any) -> Floats | None:
     """Normalize's mean or std, if it is one plain number for each channel."""
     if type(values) is torch.Tensor:
-        is_plain = values.dtype == torch.float32 and values.is_cpu and not values.requires_grad
-        return tuple(values.tolist()) if is_plain and values.ndim == 1 else None
+        is_usual_tensor = is_plain(values) and values.dtype is torch.float32 and values.ndim == 1
+        return tuple(values.tolist()) if is_usual_tensor else None
     is_sequence = type(values) is list or type(values) is tuple
     return tuple(values) if is_sequence and _NUMBERS.issuperset(map(type, values)) else None
 
@@ -210,50 +211,66 @@ def compose(self: Any, img: Any) -> Any:
 
 
 def normalize(tensor: Any, mean: Any, std: Any, inplace: Any = False) -> Any:
-    if type(tensor) is not torch.Tensor or inplace is not False or not _is_eager():
+    return _normalize(tensor, mean, std, torch.Tensor) if inplace is False else UNCOUNTED
+
+
+def _normalize(tensor: Any, mean: Any, std: Any, kind: type[torch.Tensor]) -> Any:
+    if not (_is_eager() and is_plain(tensor) and tensor.dtype is torch.float32):
         return UNCOUNTED
-    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    if not is_plain or tensor.dtype != torch.float32 or tensor.ndim != 3 or tensor.requires_grad:
+    shape = tuple(tensor.shape)
+    if len(shape) != 3 or shape[0] != 3 or min(shape) < 2 or not _is_ordinary(tensor):
         return UNCOUNTED
-    if has_torch_function_unary(tensor) or tensor.is_neg() or not _is_ordinary(tensor):
-        return UNCOUNTED
-    channels, height, width = tensor.shape
     strides = tensor.stride()
-    interleaved = strides == _strides(3, height, width, True)
-    planar = strides == _strides(3, height, width, False)
-    if channels != 3 or min(height, width) < 2 or not (interleaved or planar):
+    interleaved = strides[0] == 1
+    statistics = _per_channel(_floats(mean), _floats(std))
+    if strides != _strides(3, shape[1], shape[2], interleaved) or statistics is None:
         return UNCOUNTED
-    mean, std = _floats(mean), _floats(std)
-    if not (mean and std and len(mean) == len(std) == 3 and all(1e-30 < abs(s) < 1e7 for s in std)):
+    if not checks.ready("normalize"):
         return UNCOUNTED
-    if not all(abs(m) < 1e7 for m in mean) or not checks.ready("normalize"):
-        return UNCOUNTED
-    out = torch.empty_like(tensor)
-    _kernels.normalize(_memory(tensor), _memory(out), mean, std, interleaved)
-    count_fast(height * width)
-    return out
+    out = outputs.allocate(shape, strides, torch.float32, kind is torch.Tensor)
+    _kernels.normalize(_memory(tensor), _memory(out), *statistics, interleaved)
+    count_fast(shape[1] * shape[2])
+    return out if kind is torch.Tensor else torch.Tensor._make_subclass(kind, out)
+
+
+def _per_channel(mean: Floats | None, std: Floats | None) -> tuple[Floats, Floats] | None:
+    """Three of each, if they are numbers that torch has no complaint about."""
+    if not (mean and std and len(mean) in (1, 3) and len(std) in (1, 3)):
+        return None
+    if not (sum(map(abs, mean + std)) < 1e7 and min(map(abs, std)) > 1e-30):
+        return None
+    return (mean * 3)[:3], (std * 3)[:3]
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether neither vmap nor forward-mode differentiation has wrapped the tensor."""
-    return (
-        torch.autograd.forward_ad._current_level < 0
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    """Whether its memory holds its values, with no sign, vmap or forward-mode gradient on top."""
+    return not (
+        tensor.is_neg()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 
 
 def normalize_v2(self: Any, inpt: Any, params: Any) -> Any:
-    kind = type(inpt)
-    if kind not in _image_types or _wraps_results():
+    if type(inpt) not in _image_types or self.inplace is not False or _wraps_results():
         return UNCOUNTED
-    out = normalize(inpt.as_subclass(torch.Tensor), self.mean, self.std, self.inplace)
-    if kind is torch.Tensor or type(out) is Declined:
-        return out
-    return torch.Tensor._make_subclass(kind, out)
+    return _normalize(inpt.as_subclass(torch.Tensor), self.mean, self.std, type(inpt))
+
+
+# These skip torchvision's checks of its arguments, which cost a small image more than its pixels.
+
+
+def crop(img: Any, top: Any, left: Any, height: Any, width: Any) -> Any:
+    if type(img) is Image.Image and type(top) is type(left) is type(height) is type(width) is int:
+        return pillow_ops.crop(img, (left, top, left + width, top + height))
+    return UNCOUNTED
+
+
+def hflip(img: Any) -> Any:
+    return pillow_ops.transpose(img, 0) if type(img) is Image.Image else UNCOUNTED
 
 
 def pad(img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant") -> Any:
-    """Skips the checks of arguments, which cost a small image more than its padding does."""
     usual = type(padding) is int and type(fill) is int and padding_mode == "constant"
     if not usual or type(img) is not Image.Image or img._mode != "RGB":
         return UNCOUNTED
@@ -281,6 +298,8 @@ def make_v1_patches() -> list[Patch]:
         Patch(functional, "pil_to_tensor", _conversion(functional.pil_to_tensor)),
         Patch(v1._functional_tensor, "normalize", normalize, checked=True),
         Patch(functional, "pad", pad, checked=True),
+        Patch(functional, "crop", crop, checked=True),
+        Patch(functional, "hflip", hflip, checked=True),
         Patch(functional, "normalize", None),
         *_require_unchanged((v1.ToTensor, v1.PILToTensor, v1.Normalize, v1.ConvertImageDtype)),
     ]
