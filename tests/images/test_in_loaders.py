@@ -81,7 +81,7 @@ class TestLentRows:
         batch, _ = collate_in_place(load, skipped)
         assert_same(batch, stacked(load, skipped))
         batch[0].zero_()
-        assert np.array_equal(kept[0], kept[1])
+        assert np.array_equal(kept[0], keep(V1(opened(3))))
 
     @pytest.mark.parametrize(
         "change",

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.compiler import is_compiling
+
 from stoker.images import checks
 from stoker.images.counts import thread
 
@@ -56,7 +58,7 @@ def _make_hook(original: Any, fast: Callable[..., Any], checked_as: str | None) 
     @functools.wraps(original)
     def hook(*args: Any, **kwargs: Any) -> Any:
         counts = thread.counts
-        if counts is None or checks.failure is not None:
+        if counts is None or is_compiling() or checks.failure is not None:
             return original(*args, **kwargs)
         try:
             result = fast(*args, **kwargs)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from stoker.images import _kernels, checks, jpeg
+from stoker.images.counts import thread
 
 Pixels = NDArray[Any]
 Size = tuple[int, int]
@@ -113,7 +114,8 @@ class Recipe:
     def _is_read_once(self) -> bool:
         """A guess. Datasets that take several crops of each image do so from one to the next."""
         if self.was_read:
-            _forecast.whole_reads = WHOLE_READS
+            if thread.counts is not None:  # or it is a spot check that reads again
+                _forecast.whole_reads = WHOLE_READS
         elif _forecast.whole_reads > 0:
             _forecast.whole_reads -= 1
         else:

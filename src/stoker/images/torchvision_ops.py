@@ -43,8 +43,7 @@ def _memory(tensor: torch.Tensor) -> tuple[int, int]:
 def _is_eager() -> bool:
     """Whether nothing records or redirects torch's operations, which the kernels would escape."""
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
+        torch._C._is_tracing()
         or torch._C._len_torch_function_stack()
         or torch._C._len_torch_dispatch_stack()
     )
@@ -205,7 +204,7 @@ def _compose(transforms: Any, value: Any) -> Any:
 
 def compose(self: Any, img: Any) -> Any:
     transforms = self.transforms
-    if type(transforms) not in (list, tuple) or not transforms or torch.compiler.is_compiling():
+    if type(transforms) not in (list, tuple) or not transforms:
         return UNCOUNTED
     return _compose(transforms, img)
 
