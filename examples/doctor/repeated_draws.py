@@ -1,4 +1,4 @@
-"""Verdict: not-bottleneck. But every worker adds the same noise."""
+"""Verdict: wrong-data. Every worker adds the same noise."""
 
 import time
 

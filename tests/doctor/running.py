@@ -1,6 +1,7 @@
 """Runs the doctor: as the command, or in a fork that spares the import of torch."""
 
 import dataclasses
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -67,16 +68,23 @@ def command(folder, *arguments, python=("-m", "stoker"), stdin="", env=None, dur
     return subprocess.CompletedProcess(arguments, process.returncode, *texts)
 
 
-def examine(script, *arguments, seconds=1.2, trial_seconds=0.0):
+def record(script, *arguments, seconds=1.2, trial_seconds=0.0):
+    return isolated(_record, str(script), list(map(str, arguments)), seconds, trial_seconds)
+
+
+def report_of(recording, script):
     """The JSON report, parsed."""
-    return isolated(_examine, str(script), list(map(str, arguments)), seconds, trial_seconds)
+    return json.loads(data.render(diagnosis.diagnose(recording, str(script))))
 
 
-def _examine(script, arguments, seconds, trial_seconds):
+def examine(script, *arguments, **how):
+    return report_of(record(script, *arguments, **how), script)
+
+
+def _record(script, arguments, seconds, trial_seconds):
     with tempfile.TemporaryDirectory() as path:
         folder = Folder(path, os.getpid(), trial_seconds)
-        recording = session.record(lambda: _Fork(script, arguments, folder), folder, seconds, 30)
-    return json.loads(data.render(diagnosis.diagnose(recording, script)))
+        return session.record(lambda: _Fork(script, arguments, folder), folder, seconds, 30)
 
 
 class _Fork:
@@ -100,6 +108,7 @@ class _Fork:
 def _run(script, arguments, folder):
     warnings.simplefilter("ignore")
     warnings.simplefilter("ignore", StokerWarning)
+    faulthandler.disable()  # pytest's, in place of which a script has the doctor's
     activate({"defaults": {}, "doctor": dataclasses.asdict(folder)})
     sys.argv[:] = script, *arguments
     try:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stoker.doctor.records import Call, ContainerSize, Frame, Function, Note, ResourceSample, Stack
-from tests.doctor.recordings import FILE, NAME, READ, SITE, SOURCE, TRAINER, Loop
+from tests.doctor.loops import FILE, NAME, READ, SITE, SOURCE, TRAINER, Loop
 
 DATASET = "".join(SOURCE.splitlines(keepends=True)[:-1])
 

@@ -9,7 +9,7 @@ import pytest
 
 from stoker.doctor.formats import data, page, terminal, trace
 from stoker.doctor.records import Note, ResourceSample
-from tests.doctor.recordings import NAME, SOURCE, Loop
+from tests.doctor.loops import NAME, SOURCE, Loop
 
 ODD = "</style></title><img src=x onerror=\"document.title='ran'\">&amp;[bold red]:smile:[/]"
 CONTROLS = "\x1b[2J\x1b]0;title\x07\u202e\udcff"

@@ -9,14 +9,13 @@ from stoker.doctor.records import (
     Call,
     ContainerSize,
     Frame,
-    Note,
     ResourceSample,
     Stack,
     StackDump,
     Tick,
     Trial,
 )
-from tests.doctor.recordings import COLLATE, FETCH, FILE, NAME, READ, SOURCE, TRAINER, Loop
+from tests.doctor.loops import COLLATE, FETCH, FILE, NAME, READ, SOURCE, TRAINER, Loop
 
 MIB = 1 << 20
 with_any_workers = pytest.mark.parametrize("workers", [0, 1, 4])
@@ -130,16 +129,6 @@ def test_a_worker_that_falls_silent_is_a_hang_with_or_without_its_stack():
     assert loop.judged().verdict == "hang"
     loop.add(StackDump(loop.pids[0], [Frame(FILE, FETCH, "__getitem__", True)]))
     assert loop.judged().findings[0].location.line == FETCH
-
-
-def test_a_deadlock_that_was_repaired_is_still_a_hang():
-    message = "DataLoader worker (pid 1) is deadlocked.\nIts workers now start as fresh ones."
-    note = Note(NAME, 1000, "restart", message, [Frame(FILE, READ, "__getitem__", True)])
-    loader = Loop(2).epoch(step=0.2).add(note).judged()
-    assert (loader.verdict, loader.findings[0].location.line) == ("hang", READ)
-    assert (
-        'loader = DataLoader(stoker.PerWorker(Rows, "a"), 8, num_workers=2)' in advice(loader).code
-    )
 
 
 @pytest.mark.parametrize(

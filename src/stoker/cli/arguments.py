@@ -90,7 +90,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     _add_command(commands, "run", "run an unchanged script with stoker in place of torch's loader")
-    doctor = _add_command(commands, "doctor", "say why a script's loaders are slow or stuck")
+    doctor = _add_command(commands, "doctor", "say why a script's loaders fail or are slow")
     doctor.add_argument(
         "--seconds",
         type=_seconds,

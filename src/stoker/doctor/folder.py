@@ -81,10 +81,11 @@ class Folder:
         for pid in sorted(self.pids(RECORDS)):
             for line in self.file(pid, RECORDS).read_bytes().splitlines():
                 with contextlib.suppress(ValueError):  # the process ended in mid-line
-                    yield from (_decode(*entry) for entry in json.loads(line))
+                    yield from (decode(*entry) for entry in json.loads(line))
 
 
-def _decode(name: str, *values: Any) -> Any:
+def decode(name: str, *values: Any) -> Any:
+    """A record, from its class's name and its fields as JSON has them."""
     record: Any = _KINDS[name](*values)
     for field in _NESTED_FIELDS[name]:
         nested = [_NESTED[field](*item) for item in getattr(record, field)]

@@ -40,6 +40,12 @@ def frames_in(text: str) -> list[Frame]:
     return [Frame(file, int(n), name, is_users(file)) for file, n, name in _FRAME.findall(text)]
 
 
+def called_by_loader(frames: list[Frame]) -> list[Frame]:
+    """Those below the innermost of the loader's own frames."""
+    own = [n for n, frame in enumerate(frames) if is_loaders(frame.file)]
+    return frames[max(own, default=-1) + 1 :]
+
+
 def main_thread_of(dump: str) -> list[Frame]:
     """faulthandler lists that thread last, its innermost frame first, and in ASCII."""
     last = re.split(r"(?m)^(?:Current t|T)hread 0x", dump)[-1]

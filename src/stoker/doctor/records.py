@@ -17,6 +17,9 @@ Stage = Literal[
     "loop",  # the user's code in the training process: a sampler, or batch_transform
 ]
 
+# Why loading failed. The warning or the exception that follows from it quotes its message.
+FAULTS = ("died", "out-of-memory", "deadlock", "timeout")
+
 
 class Frame(NamedTuple):
     """One frame of a stack."""
@@ -151,10 +154,19 @@ class ContainerSize(NamedTuple):
     path: str
     kind: str
     length: int
+    empty_slots: int = 0  # items of a list that are None
+
+    @property
+    def name(self) -> str:
+        """That of its attribute or variable."""
+        return self.path.partition("[")[0].rpartition(".")[2]
 
 
 class Note(NamedTuple):
-    """A repair, a warning, a worker's failure or an exception of the loader's."""
+    """A repair, a warning, a worker's failure or an exception of the loader's.
+
+    The kind is that of a StokerWarning, one of FAULTS, "repair", "raised" or "interrupted".
+    """
 
     loader: str
     at: float

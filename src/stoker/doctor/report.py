@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Verdict = Literal[
-    "cpu", "io", "stragglers", "transfer", "startup", "memory", "hang", "not-bottleneck"
+    "crash",
+    "wrong-data",
+    "hang",
+    "memory",
+    "not-bottleneck",
+    "startup",
+    "stragglers",
+    "transfer",
+    "io",
+    "cpu",
 ]
 Kind = Literal[
     "hang",
@@ -15,6 +24,7 @@ Kind = Literal[
     "line",
     "transform",
     "startup",
+    "cache",
     "transfer",
     "slow-samples",
     "oversubscription",
@@ -112,7 +122,11 @@ class Report:
     @property
     def failed(self) -> bool:
         """A script that a loader's deadlock has ended was diagnosed, not failed."""
-        explained = any(loader.verdict == "hang" for loader in self.loaders)
+        explained = any(
+            finding.kind == "hang" and loader.verdict != "crash"
+            for loader in self.loaders
+            for finding in loader.findings
+        )
         return not self.loaders or (self.outcome == "failed" and not explained)
 
 

@@ -1,4 +1,4 @@
-"""Verdict: not-bottleneck. A capture opened in __init__, and a split that drops frames."""
+"""Verdict: wrong-data. A capture opened in __init__, and a split that drops frames."""
 
 import sys
 import time

@@ -51,6 +51,7 @@ def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> LoaderInfo:
         "schedule": options.schedule,
         "threads": options.threads,
         "executor": options.executor,
+        "on_error": options.on_error,
     }
     length = None
     if not spec.is_iterable:  # len() of an IterableDataset's loader switches on a warning

@@ -11,12 +11,14 @@ import threading
 import time
 import traceback
 import weakref
+from collections import Counter
 from dataclasses import dataclass
 from multiprocessing import util
 from types import TracebackType
 from typing import Any, NoReturn
 
 import psutil
+import torch
 from torch.utils.data import get_worker_info
 
 from stoker.doctor import locations
@@ -34,11 +36,12 @@ from stoker.doctor.records import (
     WorkerStarted,
 )
 from stoker.engine import observation
+from stoker.errors import text_of
 from stoker.loader import DataLoader
 
 _MAX_SLOWEST = 3
 _MAX_RECIPES = 8
-_MAX_NOTES = 50
+_MAX_NOTES = 50  # of one kind
 _MAX_MESSAGE_LENGTH = 8000
 
 _sites: set[tuple[Frame, ...]] = set()
@@ -73,6 +76,13 @@ def _note_crashes(folder: Folder) -> None:
 
 def _summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()[:_MAX_MESSAGE_LENGTH]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError. CUDA's error is no MemoryError either."""
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and "DefaultCPUAllocator: " in text_of(error)
 
 
 @dataclass(frozen=True)
@@ -156,7 +166,8 @@ class _Observer(observation.Observer):
         self._loader = weakref.ref(loader)
         self._site = stacks.of_users(sys._getframe())
         self._pid = 0
-        self._notes = 0
+        self._notes = Counter[str]()
+        self._has_delivered = False
         if tuple(self._site) not in _sites:
             _sites.add(tuple(self._site))
             folder.append(os.getpid(), [LoaderCreated(self._site)])
@@ -222,6 +233,9 @@ class _Observer(observation.Observer):
         self._calls[self._slot + 1] = 0.0
         kind: Any = "batch" if delivered else "iter" if profiler.starting else "end"
         self._agent.add(Call(self._name, self._began, at, kind, self._step_cpu))
+        if delivered and not self._has_delivered:
+            self._has_delivered = True
+            self._agent.flush()  # or a native crash right after it would seem to hit every sample
         error = sys.exc_info()[1]
         handling = self._handling
         self._handling = None
@@ -232,9 +246,11 @@ class _Observer(observation.Observer):
     def _note_error(self, error: BaseException) -> None:
         if isinstance(error, Exception):
             # A worker's frames come as text: in the message, a note, or the cause.
-            told = "".join(traceback.format_exception(error))
-            frames = [frame for frame in locations.frames_in(told) if frame.users]
-            self._note("raised", _summary(error), frames[-8:])
+            frames = locations.frames_in("".join(traceback.format_exception(error)))
+            frames = locations.called_by_loader(frames) or [f for f in frames if f.users][-1:]
+            if _is_out_of_memory(error):
+                self._note("out-of-memory", _summary(error), frames)
+            self._note("raised", _summary(error), frames)
         else:  # Ctrl-C, perhaps because of a hang
             self._note("interrupted", type(error).__name__, [])
 
@@ -260,7 +276,7 @@ class _Observer(observation.Observer):
         self._note(kind, message[:_MAX_MESSAGE_LENGTH], locations.frames_in(message))
 
     def _note(self, kind: str, message: str, frames: list[Frame]) -> None:
-        self._notes += 1
-        if self._pid and self._notes <= _MAX_NOTES:
+        self._notes[kind] += 1
+        if self._pid and self._notes[kind] <= _MAX_NOTES:
             self._agent.add(Note(self._name, time.monotonic(), kind, message, frames))
             self._agent.flush()

@@ -30,15 +30,15 @@ _FLUSH_EVERY = 0.08
 # A thread gets the GIL when the holder lets go, or after this. Python's 5 ms would put nearly
 # every sample on the lines that let go of it.
 _SWITCH_INTERVAL = 2e-4
-
-_agents: dict[int, ProcessAgent] = {}
 _SHARE_OF_TIME = 0.02  # for the readings that cost milliseconds
 _MIN_GROWTH_TO_WALK = 12 << 20
 _WALKS_FOR_A_TREND = 3  # made whatever they cost, or a short profile would get only one
 _BUSY_THREAD = 0.1  # of its time, on a core or waiting for one
 _THREADS_EVERY = 0.5
-_MIN_ITEMS = 4
-_MAX_CONTAINERS = 12
+_MAX_CONTAINERS = 32
+_MAX_SLOTS_COUNTED = 50_000  # reading a longer list would copy many of a worker's pages
+
+_agents: dict[int, ProcessAgent] = {}
 
 
 def agent_here(folder: Folder) -> ProcessAgent:
@@ -161,7 +161,9 @@ class MemoryMonitor:
         self._private_due = 0.0
         self._walk_due = 0.0
         self._threads_at = 0.0
-        self._walked_at: int | None = None
+        self._size_at_walk: int | None = None
+        self._started = time.monotonic()
+        self._routine_walk_due = 0.0
         self._thread_cpu: dict[int, float] = {}
 
     def check(self, now: float, datasets: Callable[[], dict[str, Any]]) -> Iterator[Any]:
@@ -176,16 +178,21 @@ class MemoryMonitor:
             self._count_threads(now)
         yield ResourceSample(*self._who, now, allocated, self._private, self._busy_threads)
         size = self._private or allocated
-        if self._walked_at is None:
-            self._walked_at = size
-        elif size - self._walked_at >= _MIN_GROWTH_TO_WALK and now >= self._walk_due:
+        if self._size_at_walk is None:
+            self._size_at_walk = size
+        has_grown = size - self._size_at_walk >= _MIN_GROWTH_TO_WALK and now >= self._walk_due
+        # A worker's cache may be small. It is looked for each time that the worker's age doubles.
+        is_routine = self._who[2] is not None and now >= self._routine_walk_due
+        if has_grown or is_routine:
             began = time.thread_time()
-            self._walked_at = size
             for loader, dataset in datasets().items():
                 yield from self._container_sizes(loader, dataset, now)
-            self._walks += 1
-            if self._walks >= _WALKS_FOR_A_TREND:
-                self._walk_due = now + (time.thread_time() - began) / _SHARE_OF_TIME
+            pause = (time.thread_time() - began) / _SHARE_OF_TIME
+            self._routine_walk_due = now + max(now - self._started, pause / 4)
+            if has_grown:
+                self._size_at_walk = size
+                self._walks += 1
+                self._walk_due = now + pause * (self._walks >= _WALKS_FOR_A_TREND)
 
     def _count_threads(self, now: float) -> None:
         threads = set(procfs.own_threads()) - {threading.get_native_id()}
@@ -200,6 +207,7 @@ class MemoryMonitor:
         nodes = graph.walk({"dataset": dataset}, with_copies=True)
         sizes = [(graph.size(n.value), n) for n in nodes if graph.is_a(n.value, graph.CONTAINERS)]
         for length, node in sorted(sizes, key=lambda entry: -entry[0])[:_MAX_CONTAINERS]:
-            if length >= _MIN_ITEMS:
-                kind = "dict" if graph.is_a(node.value, dict) else type(node.value).__name__
-                yield ContainerSize(loader, self._who[1], now, node.path, kind, length)
+            kind = "dict" if graph.is_a(node.value, dict) else type(node.value).__name__
+            slots = node.value if type(node.value) is list and length < _MAX_SLOTS_COUNTED else ()
+            empty = sum(item is None for item in slots)
+            yield ContainerSize(loader, self._who[1], now, node.path, kind, length, empty)

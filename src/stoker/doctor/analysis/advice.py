@@ -12,14 +12,15 @@ from stoker.doctor.analysis import (
     failures,
     findings,
     hotspots,
-    messages,
     remedies,
     rewrite,
     tuning,
 )
+from stoker.doctor.analysis.attribution import wall
 from stoker.doctor.analysis.history import LoaderHistory
 from stoker.doctor.analysis.tuning import Changes
 from stoker.doctor.analysis.verdicts import LoaderEvidence
+from stoker.doctor.records import Note
 from stoker.doctor.report import Finding, size
 
 _MIN_GAIN = 1.12
@@ -53,17 +54,17 @@ positions = range(len(self) * own // workers, len(self) * (own + 1) // workers)"
 
 
 def advise(evidence: LoaderEvidence) -> Iterator[Finding]:
-    if evidence.verdict == "hang":
+    yield from _for_a_crash(evidence)
+    yield from _for_wrong_data(evidence)
+    if evidence.is_stuck:
         yield from _for_a_hang(evidence)
         return
     yield from _for_repairs(evidence.history)
     yield from _for_memory(evidence)
-    yield from _for_wrong_data(evidence.history)
-    ran_out = (
-        evidence.verdict == "memory" and evidence.growth is None
-    )  # more workers would add to that
-    if evidence.slowness == "not-bottleneck" or ran_out or not evidence.history.batches:
+    # More workers would add to a lack of memory.
+    if not evidence.is_slow or evidence.out_of_memory or not evidence.history.batches:
         return
+    yield from _for_a_lost_cache(evidence)
     yield from _for_crowding(evidence)
     better = _better_arguments(evidence)
     found = [better] if better else []
@@ -73,6 +74,47 @@ def advise(evidence: LoaderEvidence) -> Iterator[Finding]:
     stated = [advice.gain for advice in found if advice.gain is not None]
     if max(stated, default=math.inf) >= _MIN_GAIN:
         yield from (advice for advice in found if (advice.gain or math.inf) >= _MIN_GAIN)
+
+
+def _for_a_crash(evidence: LoaderEvidence) -> Iterator[Finding]:
+    if (crash := evidence.crash) is None:
+        return
+    history = evidence.history
+    arguments = history.loader.arguments
+    location = history.locate(crash.frames)[0] or history.site
+    if not failures.some_samples_load(history):
+        message = (
+            "Fix this failure first. No sample of the epoch was seen to load, so look for a cause "
+            "that all share, such as a path, a missing package or a mistake in the code."
+        )
+        yield Finding("advice", message, location)
+        return
+    yield Finding("advice", "Fix this failure first.", location)
+    if crash.in_sample and arguments["on_error"] == "raise" and not history.loader.is_iterable:
+        changes: Changes = {"on_error": "skip"}
+        if crash.note is None:  # only a worker's death can be survived
+            changes["num_workers"] = 1
+        message = "Other samples load. If only a few are bad, the loader can skip them."
+        yield Finding(
+            "advice", message, history.site, code=rewrite.with_arguments(history, changes)
+        )
+
+
+def _for_a_lost_cache(evidence: LoaderEvidence) -> Iterator[Finding]:
+    if evidence.lost_cache is None or evidence.growth is not None:
+        return
+    history = evidence.history
+    message = (
+        "Make the loader once, before the loop over epochs. "
+        * (history.instances > 1)
+        + "Pass persistent_workers=True, so that the cache outlives the epoch. With shuffling, "
+        "each worker comes to hold all of it: if that is too much, fill it in __init__. The gain "
+        "is for a cache that is full after the first epoch."
+    )
+    code = rewrite.with_arguments(history, {"persistent_workers": True})
+    share = 1 - wall(evidence.attribution.ticks["transfer"]) / (wall(history.ticks) or 1)
+    gain = tuning.gain_without(evidence, share * (1 - 1 / tuning.epoch_count(history)))
+    yield Finding("advice", message, history.site, code=code, gain=gain)
 
 
 def _for_repairs(history: LoaderHistory) -> Iterator[Finding]:
@@ -142,7 +184,7 @@ def _better_arguments(evidence: LoaderEvidence) -> Finding | None:
 def _for_a_hang(evidence: LoaderEvidence) -> Iterator[Finding]:
     history = evidence.history
     loader = evidence.history.loader
-    proven = failures.proven(history)
+    proven = evidence.proven_hangs
     if evidence.hangs:  # the loader's own reports come with their cause
         from stoker.fetch import reports  # which imports torch
 
@@ -155,12 +197,16 @@ def _for_a_hang(evidence: LoaderEvidence) -> Iterator[Finding]:
         in_dataset = "PerWorker" in message and evidence.hangs[0].in_sample and loader.functions
         code = rewrite.per_worker(history) if in_dataset else ""
         yield Finding("advice", message, history.locate(frames)[0], code=code)
-    cured = any(map(messages.says_forks_were_given_up, proven))
+    # Whether the loader gave up forked workers, and so got past the hang.
+    cured = any(
+        n.kind in ("spawned", "fewer") and n.at >= p.at for n in history.notes for p in proven
+    )
+    can_skip = not loader.is_iterable and failures.some_samples_load(history)
     if cured and not evidence.hangs and not any(note.kind == "raised" for note in proven):
         yield Finding("advice", _PER_WORKER, history.site, code=rewrite.per_worker(history))
     elif cured and evidence.hangs and evidence.hangs[0].worker is None:
         pass  # a timeout does not apply in the training process
-    elif not loader.is_iterable and all(hang.in_sample for hang in evidence.hangs):
+    elif can_skip and all(hang.in_sample for hang in evidence.hangs):
         longest = max((sample.seconds for sample in hotspots.slowest(history)), default=0.0)
         changes: Changes = {"timeout": max(10, math.ceil(10 * longest)), "on_error": "skip"}
         changes |= {} if loader.arguments["num_workers"] else {"num_workers": 1}
@@ -174,11 +220,12 @@ def _for_a_hang(evidence: LoaderEvidence) -> Iterator[Finding]:
         yield Finding("advice", message, history.site, code=code)
 
 
-def _for_wrong_data(history: LoaderHistory) -> Iterator[Finding]:
+def _for_wrong_data(evidence: LoaderEvidence) -> Iterator[Finding]:
+    history = evidence.history
     loader = history.loader
-    said = {note.kind: note.message for note in history.notes}
-    if "PerWorker" in said.get("fewer", ""):
-        message = f"{_PER_WORKER} Each copy must then read a share of its own."
+    said = {note.kind for note in history.notes}
+    if ("fewer" in said and not evidence.is_stuck) or "shared-file" in said:
+        message = f"{_PER_WORKER} If it reads records in turn, each copy then needs its own shard."
         share = f"\n\n# in {loader.dataset}.__init__:\n{remedies.SHARD_BY_WORKER}"
         yield Finding("advice", message, history.site, code=rewrite.per_worker(history) + share)
     if "repeats" in said and loader.is_iterable:
@@ -198,13 +245,24 @@ def _for_wrong_data(history: LoaderHistory) -> Iterator[Finding]:
     if "generator" in said:
         message = "Use the sample's own RNG, which differs between workers and epochs."
         yield Finding("advice", message, code="import stoker\n\nrng = stoker.rng()  # in each read")
+    if "repeats" in said and not loader.is_iterable:
+        message = "Read the record that the index names, and not the next one."
+        yield Finding("advice", message, history.search("def __getitem__", reading_only=True))
+    if said & {"cursor", "history"}:
+        changes = {"num_workers": max(1, loader.arguments["num_workers"]), "schedule": "batch"}
+        message = "Give each batch to a fixed worker, as torch does."
+        yield Finding(
+            "advice", message, history.site, code=rewrite.with_arguments(history, changes)
+        )
+    if "stale" in said:
+        message = "Restart the workers after the change, so that they get the new value."
+        yield Finding("advice", message, code="loader.close()")
     if "set_epoch" in said:
         code = "loader.sampler.set_epoch(epoch)"
         yield Finding("advice", "Shuffle anew before each epoch.", history.site, code=code)
 
 
-def _for_running_out(history: LoaderHistory) -> Iterator[Finding]:
-    note = next(filter(messages.says_out_of_memory, history.notes))
+def _for_running_out(history: LoaderHistory, note: Note) -> Iterator[Finding]:
     if location := history.locate(note.frames)[0]:
         yield Finding("advice", "Check how much this line allocates for that sample.", location)
     if history.workers > 1:
@@ -218,7 +276,8 @@ def _for_memory(evidence: LoaderEvidence) -> Iterator[Finding]:
     history = evidence.history
     growth = evidence.growth
     if growth is None:
-        yield from _for_running_out(history) if evidence.verdict == "memory" else ()
+        for note in evidence.out_of_memory[:1]:
+            yield from _for_running_out(history, note)
         return
     held = growth.container
     if held is None:
@@ -226,16 +285,16 @@ def _for_memory(evidence: LoaderEvidence) -> Iterator[Finding]:
         yield Finding("advice", message)
         return
     is_attribute = bool(re.match(r"(dataset|collate_fn)\b", held.path))
-    name = f"self.{growth.name}" if is_attribute else growth.name
+    name = f"self.{held.name}" if is_attribute else held.name
     location = history.search(rf"{re.escape(name)}(: .*)? = ")
     copies = ": every worker fills a copy of its own" * bool(history.workers)
     if growth.copied:
         saved = size(growth.size * max(1, history.workers))
         message = f"Hold it in one block that workers share. That would have saved about {saved}."
         items = f"{name}.values()" if held.kind == "dict" else name
-        note = "  # and look items up by position" * (held.kind == "dict")
-        code = f"import stoker\n\n{name} = stoker.SharedList({items}){note}"
-    elif memo := findings.memoised(evidence):
+        remark = "  # and look items up by position" * (held.kind == "dict")
+        code = f"import stoker\n\n{name} = stoker.SharedList({items}){remark}"
+    elif memo := findings.memoised(history, held):
         message = f"Remove it, or bound it{copies}."
         location = memo
         code = "@functools.lru_cache(maxsize=100)"

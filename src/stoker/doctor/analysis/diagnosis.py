@@ -78,8 +78,14 @@ def _report(evidence: LoaderEvidence) -> LoaderReport:
 
 def _summary(evidence: LoaderEvidence) -> str:
     history = evidence.history
-    cause = _SUMMARIES[evidence.verdict]
+    if evidence.verdict == "crash":
+        return f"The loader fails after {count(history.batches, 'batch')}."
     waits = f"The loop waits for data {evidence.wait_fraction:.0%} of its time"
+    if evidence.verdict == "wrong-data":
+        faults = dict.fromkeys(failures.WRONG_DATA[note.kind] for note in evidence.wrong_data)
+        slow = [f"{waits}.", _SUMMARIES[evidence.slowness]] * evidence.is_slow
+        return " ".join([*faults, *slow])
+    cause = _SUMMARIES[evidence.verdict]
     if evidence.verdict == "not-bottleneck" and not history.batches:
         return "It gave no batch, so there is no speed to judge."
     if evidence.verdict == "memory" and evidence.growth is None:

@@ -1,10 +1,10 @@
-"""Finds processes whose memory grows as they load, and the container that is behind it."""
+"""Finds memory that grows as a process loads, and caches that end with their workers."""
 
 from __future__ import annotations
 
 import itertools
-import re
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from stoker.doctor.analysis.history import LoaderHistory
@@ -15,6 +15,8 @@ _MIN_TOTAL_GROWTH = 48 << 20
 _PARTS = 4
 _STEADY = 0.1  # of the whole growth, from each part of the time to the next
 _MIN_COPIED_OBJECTS = 50_000
+_MIN_CACHED_ITEMS = 4
+_MIN_ITEMS_PER_SAMPLE = 0.25  # fewer are open files, or a table of labels
 
 
 class MemoryGrowth(NamedTuple):
@@ -26,11 +28,12 @@ class MemoryGrowth(NamedTuple):
     seconds: float
     container: ContainerSize | None
 
-    @property
-    def name(self) -> str:
-        """Of the attribute or variable."""
-        path = re.sub(r"\[.*", "", self.container.path) if self.container else ""
-        return path.rpartition(".")[2]
+
+class LostCache(NamedTuple):
+    """A container that each worker fills as it loads, and that the next epoch's workers lack."""
+
+    container: ContainerSize  # at its fullest
+    items: int
 
 
 def growth(history: LoaderHistory) -> MemoryGrowth | None:
@@ -44,6 +47,32 @@ def growth(history: LoaderHistory) -> MemoryGrowth | None:
         if sum(by_worker.values()) >= _MIN_TOTAL_GROWTH:
             return max(found, key=lambda each: each.size)
     return None
+
+
+def lost_cache(history: LoaderHistory) -> LostCache | None:
+    """A cache is a dict that gains items, or a list whose empty slots fill, with the samples."""
+    if history.loader.arguments["persistent_workers"] and history.instances == 1:
+        return None
+    readings = defaultdict[tuple[int, str], list[ContainerSize]](list)
+    for container in history.containers:
+        if container.pid != history.loader.pid:
+            readings[container.pid, container.path].append(container)
+    samples = Counter[int]()
+    busy_seconds = defaultdict[int, float](float)
+    for work in history.works:
+        samples[work.pid] += work.samples
+        busy_seconds[work.pid] += work.seconds
+    caches = []
+    for (pid, _), (first, *later) in readings.items():
+        last = later[-1] if later else first
+        if last.kind == "dict":
+            gained = last.length - first.length
+        else:
+            gained = first.empty_slots - last.empty_slots if first.length == last.length else 0
+        loaded = samples[pid] * min(1, (last.at - first.at) / (busy_seconds[pid] or math.inf))
+        if gained >= max(_MIN_CACHED_ITEMS, _MIN_ITEMS_PER_SAMPLE * loaded):
+            caches.append(LostCache(last, last.length - last.empty_slots))
+    return max(caches, key=lambda cache: cache.items, default=None)
 
 
 def _leak(history: LoaderHistory, life: list[ResourceSample]) -> MemoryGrowth | None:

@@ -118,6 +118,8 @@ def candidates(evidence: LoaderEvidence) -> list[Changes]:
         starts = evidence.wait_by_cause["startup"] >= _MIN_STARTUP_SHARE
         if evidence.slowness == "startup" or (starts and len(history.epochs) > 1):
             found = [{**changes, "persistent_workers": True} for changes in found or [{}]]
+        elif evidence.lost_cache:  # so that this advice does not undo the cache's
+            found = [{**changes, "persistent_workers": True} for changes in found]
     fixed = ("num_workers",) if given["auto_workers"] and evidence.slowness != "io" else ()
     found = [{k: v for k, v in each.items() if given[k] != v and k not in fixed} for each in found]
     return [changes for changes in found if changes]
@@ -140,7 +142,8 @@ def why_unsafe(history: LoaderHistory) -> str:
 
 def plan(evidence: LoaderEvidence, seconds: float) -> TrialPlan | None:
     history = evidence.history
-    if evidence.verdict != evidence.slowness or why_unsafe(history) or not history.batches:
+    lacks_memory = evidence.growth or evidence.out_of_memory
+    if not evidence.is_slow or lacks_memory or why_unsafe(history) or not history.batches:
         return None
     if not (changes := candidates(evidence)):
         return None
@@ -149,10 +152,10 @@ def plan(evidence: LoaderEvidence, seconds: float) -> TrialPlan | None:
     startup = evidence.attribution.waits["startup"]
     period = (history.seconds - startup) / history.batches
     start = startup / len(history.epochs)
-    seconds *= 2 if evidence.verdict == "stragglers" else 1  # enough of them must turn up
+    seconds *= 2 if evidence.slowness == "stragglers" else 1  # enough of them must turn up
     count = 0
     needed = max(seconds, 3 * workers * period)
-    if evidence.verdict == "startup":
+    if evidence.slowness == "startup":
         count = min(batches, max(3 * workers, math.ceil(seconds / 2 / period)))
         needed = count * period
     if needed + start > _MAX_TRIAL_SECONDS:
@@ -183,7 +186,6 @@ def _per_epoch(trial: Trial, epochs: int) -> float:
 def measured_gains(evidence: LoaderEvidence) -> tuple[list[tuple[Changes, float]], str]:
     """Each change that was tried with its gain, or else why there is no measurement."""
     history = evidence.history
-    verdict = evidence.verdict
     baseline = next((trial for trial in history.trials if not trial.changes), None)
     tried = [trial for trial in history.trials if trial.changes and trial.epochs]
     if failed := next((trial for trial in history.trials if trial.failure and not tried), None):
@@ -197,7 +199,7 @@ def measured_gains(evidence: LoaderEvidence) -> tuple[list[tuple[Changes, float]
     if not _LIKE_THE_SCRIPT[0] <= before / seen <= _LIKE_THE_SCRIPT[1]:
         return [], "a trial did not run at the script's pace, perhaps because of a cache"
     # A short trial meets few slow samples, so the script's own run has a say in the baseline.
-    if verdict == "stragglers":
+    if evidence.slowness == "stragglers":
         before = (before + 2 * seen) / 3
     return [(t.changes, before / _per_epoch(t, epoch_count(history))) for t in tried], ""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stoker.doctor.analysis import failures, memory, messages
+from stoker.doctor.analysis import failures, memory
 from stoker.doctor.analysis.attribution import (
     Cause,
     ThreadTime,
@@ -12,9 +12,10 @@ from stoker.doctor.analysis.attribution import (
     attribute_waits,
     wall,
 )
-from stoker.doctor.analysis.failures import Hang
+from stoker.doctor.analysis.failures import Crash, Hang
 from stoker.doctor.analysis.history import LoaderHistory
-from stoker.doctor.analysis.memory import MemoryGrowth
+from stoker.doctor.analysis.memory import LostCache, MemoryGrowth
+from stoker.doctor.records import Note
 from stoker.doctor.report import Verdict
 
 MIN_WAIT_SHARE = 0.15  # of the loop's time: below this the loader is not what holds it up
@@ -29,10 +30,33 @@ class LoaderEvidence:
 
     history: LoaderHistory
     attribution: WaitAttribution
+    crash: Crash | None
+    wrong_data: list[Note]
     hangs: list[Hang]
+    proven_hangs: list[Note]
+    out_of_memory: list[Note]
     growth: MemoryGrowth | None
-    slowness: Verdict  # what the verdict is, hangs and memory apart
-    verdict: Verdict
+    lost_cache: LostCache | None
+    slowness: Verdict  # what the verdict is if nothing fails
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.crash:
+            return "crash"
+        if self.wrong_data:
+            return "wrong-data"
+        if self.is_stuck:
+            return "hang"
+        return "memory" if self.growth or self.out_of_memory else self.slowness
+
+    @property
+    def is_stuck(self) -> bool:
+        return bool(self.hangs or self.proven_hangs)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the loop waits for a loader that does deliver."""
+        return self.slowness != "not-bottleneck" and not (self.crash or self.is_stuck)
 
     @property
     def wait_fraction(self) -> float:
@@ -64,14 +88,23 @@ class LoaderEvidence:
 
 def judge(history: LoaderHistory) -> LoaderEvidence:
     attribution = attribute_waits(history)
-    stuck = failures.unended(history, attribution)
+    slowness = _slowness(history, attribution)
     growth = memory.growth(history)
-    verdict = slowness = _slowness(history, attribution)
-    if stuck or failures.proven(history):
-        verdict = "hang"
-    elif growth or any(map(messages.says_out_of_memory, history.notes)):
-        verdict = "memory"
-    return LoaderEvidence(history, attribution, stuck, growth, slowness, verdict)
+    # A cache matters only if a later epoch would read it, and one that leaks is told as a leak.
+    may_repeat = history.recording.ending.how != "exited" and not growth
+    cache_matters = slowness != "not-bottleneck" and (len(history.epochs) > 1 or may_repeat)
+    return LoaderEvidence(
+        history=history,
+        attribution=attribution,
+        crash=failures.crash(history),
+        wrong_data=failures.wrong_data(history),
+        hangs=failures.unended_hangs(history, attribution),
+        proven_hangs=failures.proven_hangs(history),
+        out_of_memory=failures.out_of_memory(history),
+        growth=growth,
+        lost_cache=memory.lost_cache(history) if cache_matters else None,
+        slowness=slowness,
+    )
 
 
 def _slowness(history: LoaderHistory, attribution: WaitAttribution) -> Verdict:
@@ -90,11 +123,8 @@ def _slowness(history: LoaderHistory, attribution: WaitAttribution) -> Verdict:
         waits["startup"] = max(0.0, waits["startup"] - forgiven)
     waited = sum(waits.values())
     # On a busy machine even the first, cold batches of a healthy loader add up to that much.
-    least = (
-        MIN_WAIT / max(1 - attribution.time_used.queued_share, 0.25)
-        if history.workers
-        else MIN_WAIT
-    )
+    running_share = max(1 - attribution.time_used.queued_share, 0.25) if history.workers else 1
+    least = MIN_WAIT / running_share
     if waited < least or waited < MIN_WAIT_SHARE * (waited + history.stepped):
         return "not-bottleneck"
     if len(history.epochs) > 1:  # a start that recurs counts in full against the other causes

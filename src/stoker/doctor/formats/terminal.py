@@ -13,7 +13,10 @@ from rich.text import Text
 from stoker.doctor.formats import text
 from stoker.doctor.report import Finding, LoaderReport, Location, Report
 
-_COLOURS = {"not-bottleneck": "green", "hang": "red", "memory": "red"}
+_COLOURS = {
+    "not-bottleneck": "green",
+    **dict.fromkeys(("crash", "wrong-data", "hang", "memory"), "red"),
+}
 _BAR = 30
 
 Line = tuple[int, Text | Syntax]  # with its indent

@@ -14,6 +14,7 @@ _HEADINGS: dict[str, tuple[Kind, ...]] = {
         "line",
         "transform",
         "startup",
+        "cache",
         "transfer",
         "slow-samples",
         "oversubscription",
@@ -23,15 +24,17 @@ _HEADINGS: dict[str, tuple[Kind, ...]] = {
     "Repaired by stoker": ("repair",),
     "What to change": ("advice",),
 }
+_MIN_WAIT_SHOWN = 0.15
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def sections(loader: LoaderReport) -> list[tuple[str, list[Finding]]]:
-    grouped = (
-        (heading, [finding for finding in loader.findings if finding.kind in kinds])
-        for heading, kinds in _HEADINGS.items()
-    )
-    return [(heading, findings) for heading, findings in grouped if findings]
+    """Headings with their findings, in the report's order: the verdict's evidence comes first."""
+    headings = {kind: heading for heading, kinds in _HEADINGS.items() for kind in kinds}
+    grouped: dict[str, list[Finding]] = {}
+    for finding in loader.findings:
+        grouped.setdefault(headings[finding.kind], []).append(finding)
+    return list(grouped.items())
 
 
 def gain(finding: Finding) -> str:
@@ -53,7 +56,10 @@ def figures(loader: LoaderReport) -> str:
 
 
 def _causes(loader: LoaderReport) -> str:
-    if loader.verdict in ("not-bottleneck", "hang"):
+    if (
+        loader.verdict in ("not-bottleneck", "hang", "crash")
+        or loader.wait_fraction < _MIN_WAIT_SHOWN
+    ):
         return ""
     shares = [f"{cause} {part:.0%}" for cause, part in loader.wait_by_cause.items() if part >= 0.03]
     return f" The wait: {', '.join(shares)}." if shares else ""

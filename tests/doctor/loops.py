@@ -44,6 +44,7 @@ class Loop:
             "schedule": None,
             "threads": 1,
             "executor": "local",
+            "on_error": "raise",
         }
         site = [Frame(file, SITE, "<module>", True)]
         loader = LoaderInfo(NAME, TRAINER, None, "Rows", site, arguments, 10_000, 4)
