@@ -1,7 +1,7 @@
 import pytest
 
 from stoker.fetch.rows import InPlaceCollator
-from stoker.images import _kernels, checks
+from stoker.images import _kernels, checks, pillow_ops
 
 
 @pytest.fixture(autouse=True)
@@ -14,8 +14,9 @@ def fresh_checks(monkeypatch):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Without spot checks, which would replace a wrong result with the library's."""
+    """Without spot checks, which would replace a wrong result with the library's, at any size."""
     monkeypatch.setattr(checks, "is_due", lambda operation: False)
+    monkeypatch.setattr(pillow_ops, "MIN_RESIZE_PIXELS", 0)
 
 
 @pytest.fixture(params=["avx2", "portable"])

@@ -17,7 +17,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
 
-from stoker.images import FastImages, ImageCounts, _kernels, checks, context, deferred, recipes
+from stoker.images import FastImages, ImageCounts, _kernels, checks, deferred, recipes
 from tests.images import chains, files
 from tests.support.processes import run_script
 
@@ -330,15 +330,32 @@ def test_the_counts_name_the_line_that_is_left_to_pillow():
     assert counts.slow == 160 * 120
 
 
-def test_a_loader_without_images_stops_patching_but_looks_again():
+def patched_batches(load, count):
     before = patched_functions()
     fast = FastImages()
-    patched = 0
-    for _ in range(2 * context.RETRY_EVERY + 1):
+    patched = []
+    total = ImageCounts()
+    for _ in range(count):
         with fast:
-            patched += patched_functions() != before
-        assert fast.take() is None
-    assert patched == context.MAX_IDLE_BATCHES + 3
+            patched.append(patched_functions() != before)
+            load()
+        total += fast.take() or ImageCounts()
+    return patched, total
+
+
+def test_a_loader_without_images_stops_patching_but_looks_again():
+    patched, counts = patched_batches(list, 10_000)
+    assert sum(patched) < 200 and any(patched[-5000:])
+    assert counts == ImageCounts()
+
+
+def test_it_pauses_for_images_that_gain_nothing_and_only_for_those():
+    array = np.zeros((8, 8, 3), np.uint8)
+    patched, counts = patched_batches(lambda: Image.fromarray(array).rotate(5), 300)
+    assert sum(patched) < 30
+    assert counts.off_reason.startswith("paused")
+    patched, counts = patched_batches(lambda: v1.ToTensor()(Image.fromarray(array)), 300)
+    assert all(patched) and counts.off_reason is None
 
 
 def spoil(monkeypatch, kernel):

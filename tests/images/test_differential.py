@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from stoker.images import FastImages, _kernels, jpeg, recipes
+from stoker.images import FastImages, _kernels, deferred, jpeg, recipes
 from stoker.readers.images import decoding
 from stoker.readers.images.geometry import CropOptions
 from tests.images import chains, files
@@ -35,7 +35,7 @@ def compare(cases):
             result = function()
         assert (result == expected) is True, f"case {name} differs"
     counts = fast.take()
-    assert counts.off_reason is None
+    assert counts.mismatch is None
     return counts
 
 
@@ -126,8 +126,9 @@ def test_resizes(instructions):
 @pytest.mark.parametrize(("mode", "target"), [("RGB", "HSV"), ("HSV", "RGB"), ("RGB", "L")])
 def test_conversions_of_every_color(instructions, mode, target):
     colors = np.arange(0, 1 << 24, 1 if IS_LONG else 61, dtype=np.uint32)
-    image = recipes.to_image(mode, colors[: len(colors) // 4096 * 4096].reshape(-1, 4096))
-    compare([(mode, lambda: image.convert(target).tobytes())])
+    recipe = recipes.Recipe.of(mode, colors[: len(colors) // 4096 * 4096].reshape(-1, 4096))
+    deferred.admit_recipes()
+    assert compare([(mode, lambda: deferred.image_of(recipe).convert(target).tobytes())]).share == 1
 
 
 @pytest.mark.skipif("IMAGES_FOLDER" not in os.environ, reason="IMAGES_FOLDER names no real files")

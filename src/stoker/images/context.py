@@ -15,12 +15,9 @@ from numpy.typing import NDArray
 
 from stoker.images import outputs
 from stoker.images.counts import ImageCounts, thread
+from stoker.images.payoff import Payoff
 
 MIN_PILLOW = (10, 1)
-# Patching costs microseconds, which a loader of tiny batches and no images would notice. After
-# this many batches with no fast operation, only every RETRY_EVERY-th batch is patched.
-MAX_IDLE_BATCHES = 8
-RETRY_EVERY = 256
 
 _OFF = ("0", "false", "no", "off")
 
@@ -86,7 +83,7 @@ class FastImages:
         self._counts = ImageCounts()
         self._entries = _Entries()
         self._installer: ModuleType | None = None
-        self._idle_batches = 0
+        self._payoff = Payoff()
         self._off_reason: str | None = None
         self._reported_reason: str | None = None
         if not self._enabled:
@@ -94,8 +91,7 @@ class FastImages:
 
     def __enter__(self) -> None:
         entry = None
-        is_idle = self._idle_batches > MAX_IDLE_BATCHES and self._idle_batches % RETRY_EVERY
-        if self._enabled and not is_idle and (installer := self._acquire()) is not None:
+        if self._enabled and not self._payoff.paused_for and (installer := self._acquire()):
             entry = installer, thread.counts
             thread.counts = self._counts
         self._entries.stack.append(entry)
@@ -122,7 +118,10 @@ class FastImages:
     def take(self) -> ImageCounts | None:
         """What happened since the last call, or None if nothing did. Called after each batch."""
         counts = self._counts
-        self._idle_batches = 0 if counts.fast else self._idle_batches + 1
+        self._payoff.end_batch(counts.saved)
+        counts.saved = 0.0
+        if counts.fast and self._payoff.paused_for:
+            self._off_reason = "paused after batches that it did not speed up"
         failure = None if self._installer is None else self._installer.failure()
         reason = failure or self._off_reason
         if not counts.fast and not counts.slow_lines and reason == self._reported_reason:

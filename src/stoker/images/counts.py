@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from types import FrameType
 
+from stoker.images.payoff import TRACING_COST
+
 MAX_LINES = 32
 _LIBRARIES = frozenset({"PIL", "torch", "torchvision"})
 
@@ -21,6 +23,7 @@ class ImageCounts:
     slow_lines: Counter[str] = field(default_factory=Counter)  # by "file:line: cause"
     off_reason: str | None = None
     mismatch: str | None = None  # the text of a warning
+    saved: float = field(default=0.0, repr=False, compare=False)  # for payoff.py, in one batch
 
     def __add__(self, other: ImageCounts) -> ImageCounts:
         return ImageCounts(
@@ -50,6 +53,7 @@ class ImageCounts:
         if line not in self.slow_lines and len(self.slow_lines) >= MAX_LINES:
             line = "other lines"
         self.slow_lines[line] += pixels
+        self.saved -= TRACING_COST
 
 
 class _ThreadState(threading.local):

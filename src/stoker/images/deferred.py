@@ -131,7 +131,7 @@ def _defer_decode(image: Any) -> Recipe | None:
     if image._exclusive_fp and image._close_exclusive_fp_after_loading:
         image.fp.close()
     image.fp = None
-    count_fast(image.width * image.height)
+    count_fast(image.width * image.height, len(found) / 300 - 20)
     return recipe
 
 

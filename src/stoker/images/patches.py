@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from stoker.images import checks
 from stoker.images.counts import thread
+from stoker.images.payoff import CALL_COST
 
 
 class Declined(NamedTuple):
@@ -60,6 +61,7 @@ def _make_hook(original: Any, fast: Callable[..., Any], checked_as: str | None) 
         counts = thread.counts
         if counts is None or is_compiling() or checks.failure is not None:
             return original(*args, **kwargs)
+        counts.saved -= CALL_COST
         try:
             result = fast(*args, **kwargs)
         except TypeError as error:
@@ -79,6 +81,8 @@ def _make_hook(original: Any, fast: Callable[..., Any], checked_as: str | None) 
     return hook
 
 
-def count_fast(pixels: int) -> None:
+def count_fast(pixels: int, saved: float) -> None:
+    """`saved`: about how many microseconds sooner than the library the operation is done."""
     if (counts := thread.counts) is not None:
         counts.fast += pixels
+        counts.saved += saved

@@ -24,6 +24,8 @@ from stoker.images.recipes import Crop, Recipe, Resize, Transpose
 
 # Some versions of Pillow swap the passes of a resize when the image is 100 times as high as wide.
 MAX_ASPECT = 50
+# Below this, before and after together, the copies from and to Pillow cost what the kernel saves.
+MIN_RESIZE_PIXELS = 8000
 MAX_FACTOR = 1e4
 MAX_OFFSET = 1 << 20
 # Elsewhere compilers fuse multiplies and adds in Pillow's own code, each in its own way.
@@ -98,12 +100,16 @@ def convert(self: Any, mode: Any = None) -> Any:
     if type(mode) is not str or mode == self.mode:
         return copy(self) if mode is None or type(mode) is str else UNCOUNTED
     conversion = _CONVERSIONS.get((self.mode, mode))
+    is_hsv = "HSV" in (self.mode, mode)
+    if conversion is not None and not is_hsv and recipe_in(self) is None:
+        return UNCOUNTED  # the copies would cost more than the conversion
     if conversion is None or not checks.ready("convert"):
         return _decline(self, f"convert to {mode}")
     if (recipe := recipe_for(self)) is None or "transparency" in self.info:
         return _decline(self, "convert with transparency")
     out = recipes.empty(mode, recipe.size)
     _kernels.convert(recipe.evaluate(), out, conversion)
+    count_fast(0, out.size / 100 if is_hsv else 0)
     result = image_of(Recipe.of(mode, out), self)
     if checks.is_due("convert"):  # not by the hook: a plain copy would have to be decoded whole
         return checks.compare("convert", result, lambda: self._new(recipe).convert(mode))
@@ -177,11 +183,14 @@ def resize(
     width, height = self.size
     if size == (width, height):
         return copy(self)
+    pixels = width * height + size[0] * size[1]
+    if pixels < MIN_RESIZE_PIXELS and recipe_in(self) is None:
+        return UNCOUNTED
     if height > MAX_ASPECT * width or not checks.ready("resize"):
         return _decline(self, "resize of a very narrow image")
     if (recipe := recipe_for(self)) is None:
         return _decline(self, "resize")
-    count_fast(width * height)
+    count_fast(width * height, pixels / 300 - 25)
     step = Resize(recipe, int(resample), pass_order(width - size[0], height - size[1]))
     return image_of(recipe.then(step, size), self)
 
@@ -202,7 +211,8 @@ def tobytes(self: Any) -> Any:
     """This is also how numpy gets at the pixels."""
     if (recipe := recipe_in(self)) is None:
         return UNCOUNTED
-    count_fast(recipe.size[0] * recipe.size[1])
+    pixels = recipe.size[0] * recipe.size[1]
+    count_fast(pixels, pixels / 2000)
     return _kernels.to_bytes(recipe.evaluate())
 
 
@@ -210,6 +220,8 @@ def blend(im1: Any, im2: Any, alpha: Any) -> Any:
     usual = is_usual(im1) and is_usual(im2) and (im1.mode, im1.size) == (im2.mode, im2.size)
     if not (usual and _is_moderate((alpha,), 1) and checks.ready("blend")):
         return _decline(im1, "blend")
+    if recipe_in(im1) is None and recipe_in(im2) is None:
+        return UNCOUNTED  # the copies would cost more than the blend
     if (first := recipe_for(im1)) is None or (second := recipe_for(im2)) is None:
         return _decline(im1, "blend")
     out = recipes.empty(first.mode, first.size)
@@ -226,6 +238,7 @@ def apply_filter(self: Any, filter: Any) -> Any:
     _, divisor, offset, weights = filter.filterargs
     out = recipes.empty("RGB", recipe.size)
     _kernels.convolve(recipe.evaluate(), out, weights, divisor, offset)
+    count_fast(0, out.size / 100 - 20)
     return image_of(Recipe.of("RGB", out), self)
 
 
@@ -252,6 +265,7 @@ def transform(
         return _decline(self, "transform")
     out = recipes.empty("RGB", size)
     _kernels.affine(recipe.evaluate(), out, tuple(data), resample, ink)
+    count_fast(0, out.size / 60 - 20)
     return image_of(Recipe.of("RGB", out), self)
 
 

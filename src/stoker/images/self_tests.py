@@ -87,7 +87,7 @@ def _test_resize() -> bool:
     """Finds the order of Pillow's passes, by sizes on both sides of each rule's boundary."""
 
     def resized(size: tuple[int, int], resample: int, mode: str = "RGB") -> Any:
-        return Image.frombytes(mode, (43, 29), _noise(29, 43, 3).tobytes()).resize(size, resample)
+        return _image().convert(mode).resize(size, resample)
 
     cases = [
         functools.partial(resized, *arguments)

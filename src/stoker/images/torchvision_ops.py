@@ -129,7 +129,8 @@ def _to_tensor(image: Any, transforms: Sequence[Transform], parameters: Any) -> 
     if table is None or not checks.ready("crop") or (recipe := recipe_for(image)) is None:
         return Declined("a tensor that is not float32 or uint8", image.width * image.height)
     result = table.apply(recipe.evaluate())
-    count_fast(recipe.size[0] * recipe.size[1] * len(transforms))
+    pixels = recipe.size[0] * recipe.size[1]
+    count_fast(pixels * len(transforms), (30 + pixels / 500) * len(transforms))
     if checks.is_due("the conversion to a tensor"):
         duplicate = image._new(recipe)
         return checks.compare(
@@ -228,7 +229,7 @@ def _normalize(tensor: Any, mean: Any, std: Any, kind: type[torch.Tensor]) -> An
         return UNCOUNTED
     out = outputs.allocate(shape, strides, torch.float32, kind is torch.Tensor)
     _kernels.normalize(_memory(tensor), _memory(out), *statistics, interleaved)
-    count_fast(shape[1] * shape[2])
+    count_fast(shape[1] * shape[2], 30 + shape[1] * shape[2] / 500)
     return out if kind is torch.Tensor else torch.Tensor._make_subclass(kind, out)
 
 
