@@ -34,7 +34,7 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 .PHONY: test-differential
 test-differential: $(VENV)/.dev
 	DIFFERENTIAL_CASES=$(or $(CASES),3000) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_FIRST=$(FIRST) \
-		$(BIN)/python -m pytest -q tests/test_differential.py -k many_runs
+		$(BIN)/python -m pytest -q tests/parity/test_differential.py -k many_runs
 
 .PHONY: test-images
 # IMAGES_FOLDER=path adds the files of a folder. native_checks.py names the tools that it needs.

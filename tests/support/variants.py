@@ -12,8 +12,7 @@ from tests.support import optional
 
 TESTS = Path(__file__).parents[1]
 # These need the extras throughout, or the package index.
-NOT_CORE = {"test_docs.py", "test_doc_samples.py", "test_examples.py", "test_packaging.py"}
-CORE_FOLDERS = {"unit"}
+NOT_CORE = {"cluster", "doctor", "frameworks", "images", "libraries", "project", "readers"}
 
 
 def pytest_addoption(parser):
@@ -36,11 +35,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("core") and collection_path.parent == TESTS:
-        name = collection_path.name
-        if name in NOT_CORE or (collection_path.is_dir() and name not in CORE_FOLDERS):
-            return True
-    return None
+    is_left_out = collection_path.parent == TESTS and collection_path.name in NOT_CORE
+    return True if is_left_out and config.getoption("core") else None
 
 
 @pytest.hookimpl(wrapper=True)

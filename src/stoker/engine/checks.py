@@ -14,6 +14,7 @@ from stoker.engine.index_stream import IndexStream
 from stoker.engine.loader_state import LoaderState, Warnings
 from stoker.errors import Kind, show
 from stoker.fetch.spec import Dropped, FetchSpec
+from stoker.inspect.length import known_length
 from stoker.safety.changes import Fingerprint
 from stoker.safety.monitor import WorkerReport
 from stoker.safety.rules import SPLIT_BY_WORKER
@@ -73,11 +74,9 @@ def check_length(
         warnings.warn_once("short", message)
 
 
-def short_of_length(spec: FetchSpec, consumed: int, length: int | None) -> str:
-    """`length` is what the dataset told len(loader): nothing else may ask it.
-
-    `consumed` includes the samples that drop_last left out.
-    """
+def short_of_length(spec: FetchSpec, consumed: int, length_told: int | None) -> str:
+    """`consumed` includes the samples that drop_last left out."""
+    length = known_length(spec.dataset, length_told)
     if length is None or not spec.audit or hasattr(type(spec.dataset), "load_state_dict"):
         return ""  # one that can resume by itself may rightly give only the rest
     count = ranks.current().total
@@ -229,7 +228,8 @@ class WorkerChecks:
         self._given.add(kind)
         self._warnings.append((kind, message))
 
-    def check_length(self, consumed: list[int], length: int | None) -> None:
+    def check_length(self, consumed: list[int], length_told: int | None) -> None:
+        length = known_length(self._spec.dataset, length_told)
         if length and len(consumed) > 1 and set(consumed) == {length} and not self._repeats.splits:
             self._warn(
                 "repeats",

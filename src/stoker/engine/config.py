@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from stoker.checkpoint.sampler_state import SamplerInfo, digest
 from stoker.checkpoint.state import LoaderSignature
 from stoker.fetch.spec import FetchSpec, length_of
-from stoker.safety import bytecode
+from stoker.inspect.length import known_length
 from stoker.samplers import ranks
 
 
@@ -45,10 +45,8 @@ class LoaderConfig(NamedTuple):
     def signature(self, length_told: int | None) -> LoaderSignature:
         """`length_told` is what an IterableDataset last answered to len(loader)."""
         spec, sampler = self.spec, self.sampler
-        length = length_told
-        # torch never asks an IterableDataset for its length, and some count by reading everything.
-        if not spec.is_iterable or bytecode.only_looks_up(type(spec.dataset), "__len__"):
-            length = length_of(spec.dataset)
+        dataset = spec.dataset
+        length = known_length(dataset, length_told) if spec.is_iterable else length_of(dataset)
         return LoaderSignature(
             spec.is_iterable,
             length,

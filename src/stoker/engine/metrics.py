@@ -47,7 +47,7 @@ class Metrics:
         return self.startup + self.wait + self.batch_transform
 
     def started(self, workers: int, method: str, reason: str) -> None:
-        if workers and (method, reason) != (self.start_method, self.start_reason):
+        if reason != self.start_reason or method != self.start_method:
             log.info("Loading with %d workers, start method %s. %s", workers, method, reason)
         self.workers = workers
         self.start_method = method

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import TYPE_CHECKING, TypeVar
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
     from stoker.engine.loader_state import Warnings
 
 _T = TypeVar("_T")
-_LINGER = 0.2  # seconds that the thread outlives its last watchdog, as starting one costs 0.1 ms
+# Starting the thread costs 0.1 ms, so it waits this many seconds for the next of many tiny epochs.
+_LINGER = 0.2
+_MANY_EPOCHS = 16  # within that time
 
 
 class Watchdog:
@@ -61,8 +64,9 @@ class Watchdog:
             self._sampler_call = None
 
     def stop(self) -> None:
-        self._is_watching = False
-        _timer.watchdogs.pop(id(self), None)
+        if self._is_watching:
+            self._is_watching = False
+            _timer.remove(self)
 
     def look(self) -> None:
         """Called on the timer's thread."""
@@ -111,6 +115,7 @@ class _Timer:
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
+        self._removals = deque([-math.inf], maxlen=_MANY_EPOCHS)  # their times
 
     def add(self, watchdog: Watchdog) -> None:
         with self._lock:
@@ -119,6 +124,18 @@ class _Timer:
                 self._start()
             elif watchdog.stall_warning < 1:
                 self._wake.set()
+
+    def remove(self, watchdog: Watchdog) -> None:
+        self.watchdogs.pop(id(watchdog), None)
+        now = time.monotonic()
+        self._removals.append(now)
+        if now - self._removals[0] > _LINGER:
+            self.stop_if_idle()
+
+    def stop_if_idle(self) -> None:
+        if not self.watchdogs:
+            self.pause()
+            self._start()  # another thread may have added one meanwhile
 
     def _start(self) -> None:
         with self._lock:
@@ -171,8 +188,7 @@ _timer = _Timer()
 
 
 def stop_idle_thread() -> None:
-    if not _timer.watchdogs:
-        _timer.pause()
+    _timer.stop_if_idle()
 
 
 def _frames_of(thread: int) -> list[FrameType]:

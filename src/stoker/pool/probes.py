@@ -14,6 +14,7 @@ from stoker.system import lifeline, memory, procfs, waits
 from stoker.worker import signals
 
 _PROOF_SECONDS = 0.4
+_PATIENCE_WITH_TIMEOUTS = 2.4
 _MAX_IDLE_CPU = 0.1  # of a core
 # On ARM, SIGTRAP ends native code that on x86 ends in SIGILL.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP")
@@ -97,10 +98,14 @@ class IdleWait:
             os.getpid()
         ):
             return 0.0
-        return now - self._since
+        # One long wait with a timeout may well end by itself, so it gets more patience.
+        may_end = any(wait.is_timed and wait == self._first.get(n) for n, wait in threads.items())
+        return (now - self._since) / (_PATIENCE_WITH_TIMEOUTS if may_end else 1)
 
     def _is_explained(self, threads: dict[int, waits.Wait]) -> bool:
         first = self._first or {}
+        if self._status[ALARM] == signals.ALARM_PENDING:
+            return True
         return bool(lifeline.descendants(self._pid) if self._status[HELPER_THREAD] else ()) or any(
             wait.kind == "outside" or (wait.kind == "sleep" and wait == first.get(thread))
             for thread, wait in threads.items()

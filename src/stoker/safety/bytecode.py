@@ -66,18 +66,6 @@ def read(code: types.CodeType) -> Reading:
     return _Interpreter(code).run()
 
 
-def only_looks_up(kind: type, method: str) -> bool:
-    """Whether a method certainly has no effect: it calls nothing but len, and has no loop."""
-    code = getattr(getattr(kind, method, None), "__code__", None)
-    if code is None or any(isinstance(getattr(kind, n, None), property) for n in code.co_names):
-        return False
-    steps = list(dis.get_instructions(code))
-    lengths = sum(step.opname == "LOAD_GLOBAL" and step.argval == "len" for step in steps)
-    calls = sum(step.opname.startswith("CALL") for step in steps)
-    effects = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF", "GET_ITER", "INPLACE")
-    return calls == lengths and not any(step.opname.startswith(effects) for step in steps)
-
-
 def loops(code: types.CodeType) -> Iterator[set[str]]:
     """For each `while` loop, the names in its test and its body."""
     steps = list(dis.get_instructions(code))

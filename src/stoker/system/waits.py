@@ -32,6 +32,7 @@ class Wait(NamedTuple):
 
     kind: str  # "futex", "sleep", "poll", "read", "running", or "outside" for any other call
     wakeups: int  # so far
+    is_timed: bool  # a futex wait that has a timeout
 
 
 def thread_waits(pid: int, ignoring: int) -> dict[int, Wait] | None:
@@ -49,7 +50,8 @@ def thread_waits(pid: int, ignoring: int) -> dict[int, Wait] | None:
                 kind = "running" if call[0] in ("running", "-1") else kinds.get(call[0], "outside")
                 if _is_outside(pid, kind, call) or status["State"].strip().startswith("D"):
                     kind = "outside"
-                waits[int(task.name)] = Wait(kind, int(status["voluntary_ctxt_switches"]))
+                is_timed = kind == "futex" and int(call[4], 16) != 0
+                waits[int(task.name)] = Wait(kind, int(status["voluntary_ctxt_switches"]), is_timed)
     except (OSError, KeyError, ValueError, IndexError):
         return None
     return waits

@@ -18,7 +18,7 @@ from stoker.checkpoint import format_v1, json_codec
 from tests.support import resuming
 from tests.support.resuming import as_lists
 
-SAVED = pathlib.Path(__file__).parent / "checkpoints"
+SAVED = pathlib.Path(__file__).parent / "saved"
 Pair = collections.namedtuple("Pair", "left right")
 
 

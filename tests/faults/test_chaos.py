@@ -1,6 +1,6 @@
 """Workers are killed and stopped at random moments, and no sample is lost, repeated or changed.
 
-The long run is `STOKER_CHAOS_FAULTS=1000 pytest tests/test_chaos.py`.
+The long run is `STOKER_CHAOS_FAULTS=1000 pytest tests/faults/test_chaos.py`.
 """
 
 import collections

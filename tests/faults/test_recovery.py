@@ -133,11 +133,13 @@ def test_a_persistent_worker_killed_between_epochs():
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize(
-    ("death", "cause"),
-    [(segfault, "SIGSEGV"), (die, r"SIGKILL[\s\S]*memory|memory[\s\S]*SIGKILL")],
+    ("death", "cause", "in_a_spawned_worker_too"),
+    [(segfault, "SIGSEGV", True), (die, r"SIGKILL[\s\S]*memory|memory[\s\S]*SIGKILL", False)],
     ids=["crash", "out of memory"],
 )
-def test_a_sample_that_kills_twice_raises(death, cause, journal):
+def test_a_sample_that_kills_each_time_raises(
+    death, cause, in_a_spawned_worker_too, journal, start_method
+):
     dataset = faulty(lambda: (journal.add("attempt"), death()))
     with (
         stoker_warnings(),
@@ -145,7 +147,7 @@ def test_a_sample_that_kills_twice_raises(death, cause, journal):
     ):
         list(DataLoader(dataset, 8, num_workers=2))
     assert_mentions(caught.value, BAD, cause)
-    assert len(journal.entries()) == 2
+    assert len(journal.entries()) == 2 + (in_a_spawned_worker_too and start_method == "fork")
 
 
 def dying_once_at(indices, directory):

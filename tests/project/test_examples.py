@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.support.processes import linux_only, run_as_main, run_script
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SHORT_DEMO = ("--steps", "2", "--rounds", "1")
 
 

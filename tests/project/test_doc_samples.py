@@ -16,7 +16,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.processes import isolated, run_script
-from tests.test_docs import DOCUMENTS
+from tests.project.test_docs import DOCUMENTS
 
 PRELUDE = """
 import torch, stoker

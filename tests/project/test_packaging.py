@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.processes import run_script
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def run(*command, cwd=None):

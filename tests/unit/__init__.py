@@ -1,1 +1,0 @@
-"""Decisions, tested with no process and no clock."""
