@@ -10,11 +10,11 @@ import threading
 import pytest
 
 import stoker
+from tests.project.test_doc_samples import samples
+from tests.project.test_docs import ROOT
 from tests.support.datasets import Computed
 from tests.support.messages import assert_mentions, text_of
 from tests.support.processes import isolated, linux_only, run_script
-from tests.project.test_doc_samples import samples
-from tests.project.test_docs import ROOT
 
 pytestmark = linux_only
 

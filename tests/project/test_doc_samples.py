@@ -15,8 +15,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.processes import isolated, run_script
 from tests.project.test_docs import DOCUMENTS
+from tests.support.processes import isolated, run_script
 
 PRELUDE = """
 import torch, stoker
