@@ -44,3 +44,17 @@ test-images: $(VENV)/.dev
 	$(BIN)/python -m tests.images.native_checks
 
 $(VENV)/.demo $(VENV)/.dev: $(wildcard src/stoker/images/native/*)
+
+# Heavy libraries, whose needs conflict with the dev extra's. TESTS chooses among the tests.
+LIBRARIES ?= .venv-libraries
+.PHONY: test-libraries
+test-libraries: $(LIBRARIES)/.ready
+	$(LIBRARIES)/bin/python -m pytest -q $(or $(TESTS),tests/libraries)
+
+$(LIBRARIES)/bin/python:
+	$(PYTHON) -m venv --upgrade-deps $(LIBRARIES)
+
+$(LIBRARIES)/.ready: pyproject.toml tests/libraries/requirements.txt | $(LIBRARIES)/bin/python
+	$(LIBRARIES)/bin/python -m pip install --quiet --editable .
+	$(LIBRARIES)/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt
+	touch $@
