@@ -1,7 +1,7 @@
 import pytest
 
 from stoker.fetch.rows import InPlaceCollator
-from stoker.images import _kernels, checks, pillow_ops
+from stoker.images import _kernels, checks, context, pillow_ops
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +9,7 @@ def fresh_checks(monkeypatch):
     """A mismatch turns the path off for the process, which must not reach the next test."""
     monkeypatch.setattr(checks, "failure", None)
     monkeypatch.setattr(checks, "_calls", {})
+    monkeypatch.setattr(context, "_imageless", {})
     monkeypatch.setattr(InPlaceCollator, "_lends", True)
 
 

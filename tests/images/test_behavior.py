@@ -17,7 +17,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
 
-from stoker.images import FastImages, ImageCounts, _kernels, checks, deferred, recipes
+from stoker.images import FastImages, ImageCounts, _kernels, checks, context, deferred, recipes
 from tests.images import chains, files
 from tests.support.processes import run_script
 
@@ -330,9 +330,9 @@ def test_the_counts_name_the_line_that_is_left_to_pillow():
     assert counts.slow == 160 * 120
 
 
-def patched_batches(load, count):
+def patched_batches(load, count, kind=None):
     before = patched_functions()
-    fast = FastImages()
+    fast = FastImages(kind=kind)
     patched = []
     total = ImageCounts()
     for _ in range(count):
@@ -343,10 +343,19 @@ def patched_batches(load, count):
     return patched, total
 
 
-def test_a_loader_without_images_stops_patching_but_looks_again():
-    patched, counts = patched_batches(list, 10_000)
-    assert sum(patched) < 200 and any(patched[-5000:])
+def test_loaders_without_images_stop_patching_but_look_again(monkeypatch):
+    monkeypatch.setattr(context, "MAX_QUICK_BATCH", 60)
+    patched, counts = patched_batches(list, 10_000, kind=list)
+    assert sum(patched) < 50 and any(patched[-5000:])
     assert counts == ImageCounts()
+    assert sum(patched_batches(list, 1, kind=list)[0][0] for _ in range(100)) <= 1
+
+
+def test_a_slow_batch_brings_the_patches_back(monkeypatch):
+    monkeypatch.setattr(context, "MAX_QUICK_BATCH", 60)
+    assert patched_batches(list, 2, kind=list)[0] == [True, False]
+    monkeypatch.setattr(context, "MAX_QUICK_BATCH", -1)
+    assert patched_batches(list, 3, kind=list)[0] == [False, True, True]
 
 
 def test_it_pauses_for_images_that_gain_nothing_and_only_for_those():

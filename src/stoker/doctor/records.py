@@ -104,6 +104,16 @@ class Work(NamedTuple):
     slowest: list[tuple[float, Any]]  # seconds and index
 
 
+class ImageWork(NamedTuple):
+    """A loader's image work so far, in pixels: what stoker's kernels did, and what they left."""
+
+    loader: str
+    fast: int
+    slow: int
+    off_reason: str
+    slow_line: str  # "file:line: cause", with the file's base name
+
+
 class Stack(NamedTuple):
     """A stack that ticks refer to by its number."""
 
@@ -214,6 +224,7 @@ KINDS = (
     WorkerStarted,
     Call,
     Work,
+    ImageWork,
     Stack,
     Tick,
     ResourceSample,

@@ -23,6 +23,7 @@ Kind = Literal[
     "memory",
     "line",
     "transform",
+    "images",
     "startup",
     "cache",
     "transfer",

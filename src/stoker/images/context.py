@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+import time
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,9 @@ from stoker.images.counts import ImageCounts, thread
 from stoker.images.payoff import Payoff
 
 MIN_PILLOW = (10, 1)
+MAX_QUICK_BATCH = 0.004  # seconds. Patching takes about a hundredth of that
+SKIPPED_BATCHES = 500
+MAX_KINDS = 64
 
 _OFF = ("0", "false", "no", "off")
 
@@ -72,37 +76,58 @@ class _Entries(threading.local):
         self.stack: list[tuple[ModuleType, ImageCounts | None] | None] = []
 
 
+_entries = _Entries()
+# By the dataset's class, since a program may make a new loader for each step: how many more quick
+# batches are loaded with no patches, because the last that had them used no image.
+_imageless: dict[object, int] = {}
+
+
 class FastImages:
     """Inside `with`, this thread's calls to Pillow and torchvision take the fast path.
 
     It can be entered again, and by several threads. Other threads see no change.
     """
 
-    def __init__(self, enabled: bool = True) -> None:
-        self._enabled = enabled and not _is_switched_off()
-        self._counts = ImageCounts()
-        self._entries = _Entries()
-        self._installer: ModuleType | None = None
-        self._payoff = Payoff()
-        self._off_reason: str | None = None
-        self._reported_reason: str | None = None
-        if not self._enabled:
-            self._off_reason = "STOKER_FAST_IMAGES=0" if enabled else "fast_images=False"
+    _counts: ImageCounts | None = None
+    _payoff: Payoff
+    _began: float | None = None  # the batch
+    _installer: ModuleType | None = None
+    _off_reason: str | None = None
+    _reported_reason: str | None = None
+
+    def __init__(self, enabled: bool = True, kind: object = None) -> None:
+        """`kind` is shared by the loaders that are likely to do the same work."""
+        self._enabled = enabled
+        self._kind = kind
+        self._skips = enabled and kind in _imageless
 
     def __enter__(self) -> None:
+        if self._began is None:
+            self._began = time.monotonic()
+        if self._skips:
+            return
         entry = None
+        counts = self._counts or self._start()
         if self._enabled and not self._payoff.paused_for and (installer := self._acquire()):
             entry = installer, thread.counts
-            thread.counts = self._counts
-        self._entries.stack.append(entry)
+            thread.counts = counts
+        _entries.stack.append(entry)
 
     def __exit__(self, *error: object) -> None:
-        entry = self._entries.stack.pop()
+        entry = _entries.stack.pop() if not self._skips and _entries.stack else None
         if entry is not None:
             installer, thread.counts = entry
             installer.release()
             if thread.counts is None:
                 outputs.offer(None)
+
+    def _start(self) -> ImageCounts:
+        if not self._enabled or _is_switched_off():
+            self._off_reason = "STOKER_FAST_IMAGES=0" if self._enabled else "fast_images=False"
+            self._enabled = False
+        self._payoff = Payoff()
+        self._counts = ImageCounts()
+        return self._counts
 
     def _acquire(self) -> ModuleType | None:
         if not _is_imported("PIL.Image"):
@@ -117,8 +142,24 @@ class FastImages:
 
     def take(self) -> ImageCounts | None:
         """What happened since the last call, or None if nothing did. Called after each batch."""
-        counts = self._counts
-        self._payoff.end_batch(counts.saved)
+        began = self._began
+        if began is None:
+            return None
+        self._began = None
+        is_quick = time.monotonic() - began <= MAX_QUICK_BATCH
+        if self._skips:
+            left = _imageless[self._kind] = _imageless.get(self._kind, 1) - 1
+            if left <= 0 or not is_quick:
+                _imageless.pop(self._kind, None)
+                self._skips = False
+            return None
+        counts = self._counts or self._start()
+        is_idle = not (counts.saved or counts.fast or counts.slow_lines)
+        if is_idle and self._enabled and not (self._payoff.paused_for or self._off_reason):
+            if is_quick and self._kind is not None:
+                self._start_skipping()
+        else:
+            self._payoff.end_batch(counts.saved)
         counts.saved = 0.0
         if counts.fast and self._payoff.paused_for:
             self._off_reason = "paused after batches that it did not speed up"
@@ -134,6 +175,12 @@ class FastImages:
         counts.fast -= taken.fast
         counts.slow_lines = type(taken.slow_lines)()
         return taken
+
+    def _start_skipping(self) -> None:
+        if len(_imageless) >= MAX_KINDS:
+            _imageless.clear()
+        _imageless[self._kind] = SKIPPED_BATCHES
+        self._skips = True
 
 
 def _describe(failure: str) -> str:

@@ -29,6 +29,7 @@ from stoker.doctor.folder import CALL_SLOTS, CALLS, DONE, TRYING, Folder
 from stoker.doctor.records import (
     Call,
     Frame,
+    ImageWork,
     LoaderCreated,
     Note,
     UncaughtError,
@@ -43,6 +44,7 @@ _MAX_SLOWEST = 3
 _MAX_RECIPES = 8
 _MAX_NOTES = 50  # of one kind
 _MAX_MESSAGE_LENGTH = 8000
+_TOTALS_INTERVAL = 0.25  # seconds
 
 _sites: set[tuple[Frame, ...]] = set()
 _trainings: dict[int, _TrainingProcess] = {}
@@ -168,6 +170,7 @@ class _Observer(observation.Observer):
         self._pid = 0
         self._notes = Counter[str]()
         self._has_delivered = False
+        self._totals_due = 0.0
         if tuple(self._site) not in _sites:
             _sites.add(tuple(self._site))
             folder.append(os.getpid(), [LoaderCreated(self._site)])
@@ -233,6 +236,9 @@ class _Observer(observation.Observer):
         self._calls[self._slot + 1] = 0.0
         kind: Any = "batch" if delivered else "iter" if profiler.starting else "end"
         self._agent.add(Call(self._name, self._began, at, kind, self._step_cpu))
+        if kind == "end" or (delivered and at >= self._totals_due):
+            self._totals_due = at + _TOTALS_INTERVAL
+            self._add_totals()
         if delivered and not self._has_delivered:
             self._has_delivered = True
             self._agent.flush()  # or a native crash right after it would seem to hit every sample
@@ -242,6 +248,14 @@ class _Observer(observation.Observer):
         if error is not handling and error is not None and not isinstance(error, StopIteration):
             self._note_error(error)
         self._cpu_at_leaving = time.process_time()
+
+    def _add_totals(self) -> None:
+        if (loader := self._loader()) is None:
+            return
+        images = loader._state.metrics.images
+        if images.share is not None or images.off_reason:
+            notes = images.off_reason or "", images.slow_line or ""
+            self._agent.add(ImageWork(self._name, images.fast, images.slow, *notes))
 
     def _note_error(self, error: BaseException) -> None:
         if isinstance(error, Exception):

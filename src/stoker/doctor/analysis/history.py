@@ -16,6 +16,7 @@ from stoker.doctor.records import (
     ContainerSize,
     Frame,
     Function,
+    ImageWork,
     LoaderInfo,
     Note,
     Recording,
@@ -50,6 +51,7 @@ class LoaderHistory:
     calls: list[Call] = field(default_factory=list)
     started: list[WorkerStarted] = field(default_factory=list)
     works: list[Work] = field(default_factory=list)
+    images: ImageWork | None = None  # the latest
     ticks: list[Tick] = field(default_factory=list)
     resources: list[ResourceSample] = field(default_factory=list)
     containers: list[ContainerSize] = field(default_factory=list)
@@ -195,6 +197,7 @@ def histories(recording: Recording) -> list[LoaderHistory]:
         history.calls += own[Call]
         history.started += own[WorkerStarted]
         history.works += own[Work]
+        history.images = next(reversed(own[ImageWork]), history.images)
         history.ticks += own[Tick]
         history.resources += own[ResourceSample]
         history.containers += own[ContainerSize]

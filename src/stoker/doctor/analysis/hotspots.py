@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -35,7 +36,7 @@ def gather(evidence: LoaderEvidence) -> list[Finding]:
     if installed_transform(evidence) and not any(map(_is_users, first)):
         first, later = later, first[:1]  # the line that makes it is all that the user can change
     rest = [*_transfer(evidence), *_slow_samples(evidence), *oversubscription(evidence)]
-    return [*first, *_starts(evidence), *later, *rest]
+    return [*first, *_starts(evidence), *later, *_images(evidence.history), *rest]
 
 
 def _is_users(finding: Finding) -> bool:
@@ -123,6 +124,27 @@ def _transforms(evidence: LoaderEvidence) -> Iterator[tuple[Frame, Finding]]:
         if (share := seconds[name] / total) >= _MIN_SHARE:
             message = f"{name} takes {share:.0%} of the loading time."
             yield seen[name], Finding("transform", message, history.construction(name), share=share)
+
+
+def _images(history: LoaderHistory) -> Iterator[Finding]:
+    """The share of image work that took the fast path, and what kept the rest off it."""
+    if (work := history.images) is None:
+        return
+    if work.off_reason:
+        frames = (frame for stack in history.stacks.values() for frame in stack)
+        if work.fast or any("PIL" in re.split(r"[/\\]", frame.file) for frame in frames):
+            yield Finding("images", f"stoker's image kernels are off: {work.off_reason}.")
+        return
+    message = f"{work.fast / (work.fast + work.slow):.0%} of the image work took the fast path."
+    place, _, cause = work.slow_line.partition(": ")
+    name, _, line = place.rpartition(":")
+    files = (file for file in history.recording.sources if os.path.basename(file) == name)
+    location = None
+    if cause and (file := next(files, None)):
+        location = history.location(Frame(file, int(line), "", locations.is_users(file)))
+    if cause:
+        message += f" Most of the rest is {cause}{'' if location else f', at {place}'}."
+    yield Finding("images", message, location)
 
 
 def _transfer(evidence: LoaderEvidence) -> Iterator[Finding]:

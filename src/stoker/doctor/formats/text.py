@@ -13,6 +13,7 @@ _HEADINGS: dict[str, tuple[Kind, ...]] = {
     "Where the time goes": (
         "line",
         "transform",
+        "images",
         "startup",
         "cache",
         "transfer",
