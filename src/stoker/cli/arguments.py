@@ -65,6 +65,10 @@ LOADER_FLAGS: dict[str, dict[str, Any]] = {
         "action": argparse.BooleanOptionalAction,
         "help": "--no-audit: no inspection of datasets, no repairs and no warnings of mistakes",
     },
+    "fast_images": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "--no-fast-images: leave Pillow and torchvision unpatched",
+    },
 }
 
 

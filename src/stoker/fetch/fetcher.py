@@ -68,7 +68,7 @@ class Fetcher:
         self._status = context.status
         self._rows: RowWriter | None = None
         self.stopwatch = Stopwatch(context.status, watched=spec.worker_hook is not None)
-        self.fast_images = FastImages(enabled=spec.fast_images)
+        self.fast_images = FastImages(spec.fast_images, type(spec.dataset))
         self.samples: Any = []
         self.keys: Sequence[Any] = ()
         self.dropped: list[Dropped] = []
