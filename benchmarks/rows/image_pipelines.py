@@ -49,7 +49,7 @@ class SmallArrays(Dataset[Any]):
     """As torchvision's CIFAR10, with the usual augmentation."""
 
     def __init__(self, folder: Path) -> None:
-        self.data = np.random.default_rng(0).integers(0, 256, (25_000, 32, 32, 3), np.uint8)
+        self.data = np.random.default_rng(0).integers(0, 256, (16_000, 32, 32, 3), np.uint8)
         self.transform = v1.Compose(_then_flip(v1.RandomCrop(32, padding=4)))
 
     def __len__(self) -> int:
@@ -117,7 +117,7 @@ def _compare(bench: Bench, loaders: Any, make_dataset: Any, batch_size: int, tar
 
 def _add_row(name: str, title: str, target: float, make_dataset: Any, **files: Any) -> None:
     def measure(bench: Bench) -> None:
-        layout = {"distinct": 64, "count": 2560, "size": (500, 375)} | files
+        layout = {"distinct": 64, "count": 1280, "size": (500, 375)} | files
         batch_size = layout.pop("batch_size", 64)
         write_image_folder(bench.folder, **layout)
         loaders = [(name, partial(loader_class, name)) for name in LOADERS]
@@ -131,7 +131,7 @@ _bicubic = _then_flip(v1.RandomResizedCrop(224, interpolation=BICUBIC))
 _center = v1.Resize(256), v1.CenterCrop(224), v1.ToTensor(), v1.Normalize(*MEAN_STD)
 _jitter = v1.RandomApply([v1.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8), v1.RandomGrayscale(0.2)
 _jittered = _then_flip(v1.RandomResizedCrop(224), *_jitter)
-_large = {"distinct": 8, "count": 160, "size": (2048, 1536), "tiles": 4, "batch_size": 4}
+_large = {"distinct": 8, "count": 64, "size": (2048, 1536), "tiles": 4, "batch_size": 4}
 
 _add_row(
     "crop", "ImageFolder: RandomResizedCrop, flip, ToTensor, Normalize", 2.5, _folder(*_bilinear)
@@ -141,8 +141,8 @@ _add_row("crop-v2", "The same with torchvision's v2", 2.5, _v2)
 _add_row("crop-v2-bicubic", "v2 and bicubic", 2.5, partial(_v2, interpolation=BICUBIC))
 _add_row("crop-own", "A class of one's own, no Compose", 2.5, lambda f: OwnClass(f, *_bilinear))
 _add_row("center", "Resize(256), CenterCrop(224)", 2.2, _folder(*_center))
-_add_row("jitter", "With ColorJitter and grayscale", 2, _folder(*_jittered), count=1536)
-_add_row("timm", "timm's create_transform with RandAugment", 1.8, _timm, count=1536)
+_add_row("jitter", "With ColorJitter and grayscale", 2, _folder(*_jittered), count=1024)
+_add_row("timm", "timm's create_transform with RandAugment", 1.8, _timm, count=1024)
 _add_row("lanczos", "3-megapixel photographs, Lanczos to 512", 2, _diffusion, **_large)
 _add_row("small", "32x32 arrays", 2, SmallArrays, distinct=0, count=0, batch_size=128)
 

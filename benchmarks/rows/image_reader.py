@@ -73,9 +73,9 @@ def _on_cpu(bench: Bench, size: Any, batch_size: int, target: float) -> None:
     folder = bench.folder
     options = {"batch_size": batch_size, "num_workers": WORKERS, "shuffle": True}
 
-    def theirs(as_float: bool) -> float:
+    def theirs(as_float: bool, kind: Any = torch.utils.data.DataLoader) -> float:
         dataset = _image_folder(folder, as_float)
-        return rate(lambda: torch.utils.data.DataLoader(dataset, **options), len(dataset))
+        return rate(lambda: kind(dataset, **options), len(dataset))
 
     def ours(as_float: bool) -> float:
         dataset = Images(folder, 224, "random", flip=True)
@@ -86,6 +86,7 @@ def _on_cpu(bench: Bench, size: Any, batch_size: int, target: float) -> None:
         "ImageFolder, float": partial(theirs, True),
         "Images, float": partial(ours, True),
         "ImageFolder, uint8": partial(theirs, False),
+        "ImageFolder in stoker, uint8": partial(theirs, False, DataLoader),
         "Images, uint8": partial(ours, False),
         "SPDL, uint8": partial(_spdl, folder, size, batch_size),
     }
@@ -93,6 +94,8 @@ def _on_cpu(bench: Bench, size: Any, batch_size: int, target: float) -> None:
         ("Images, float", "ImageFolder, float", target),
         ("Images, uint8", "ImageFolder, float", None),
         ("Images, uint8", "ImageFolder, uint8", None),
+        ("ImageFolder in stoker, uint8", "ImageFolder, uint8", None),
+        ("SPDL, uint8", "ImageFolder, uint8", None),
         ("Images, uint8", "SPDL, uint8", 1),
     ]
     bench.report_rates(bench.compare_isolated(contenders, ["SPDL, uint8"]), "images/s", pairs)

@@ -102,6 +102,15 @@ def test_batches_and_draws_are_those_of_local_workers():
 
 
 @on_cluster
+def test_images_take_the_fast_path():
+    pytest.importorskip("torchvision")
+    from tests.images.test_in_loaders import AUGMENTED, Photos
+
+    assert_like_local(Photos(AUGMENTED[0]), shuffle=True)
+    assert _open_loaders[-1].stats().fast_image_share > 0.7
+
+
+@on_cluster
 def test_workers_have_their_info_and_see_globals_as_they_are_now():
     SETTING["scale"] = 3
     assert_like_local(Computed(described))

@@ -166,6 +166,7 @@ class _Observer(observation.Observer):
     def __init__(self, folder: Folder, loader: Any) -> None:
         self._folder = folder
         self._loader = weakref.ref(loader)
+        self._metrics = weakref.ref(loader._state.metrics)  # an iterator can outlive its loader
         self._site = stacks.of_users(sys._getframe())
         self._pid = 0
         self._notes = Counter[str]()
@@ -250,9 +251,9 @@ class _Observer(observation.Observer):
         self._cpu_at_leaving = time.process_time()
 
     def _add_totals(self) -> None:
-        if (loader := self._loader()) is None:
+        if (metrics := self._metrics()) is None:
             return
-        images = loader._state.metrics.images
+        images = metrics.images
         if images.share is not None or images.off_reason:
             notes = images.off_reason or "", images.slow_line or ""
             self._agent.add(ImageWork(self._name, images.fast, images.slow, *notes))
