@@ -42,6 +42,7 @@ Kind = Literal[
     "cores",  # the workers share one core
     "seeding",  # per-sample seeds may disturb another thread's draws
     "unchecked",  # a safety check could not run
+    "unserved",  # another iterator serves the loader, and ignores stoker's arguments
     "compatibility",  # a library's version is not supported in full
 ]
 # A blanket warnings.filterwarnings("ignore") hides these, and no others: the data is still right.

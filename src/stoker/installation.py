@@ -5,55 +5,89 @@ from __future__ import annotations
 import difflib
 import functools
 import gc
-import inspect
 import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from stoker import options
+import torch.utils.data
+
+from stoker import options, serving, subclasses
 from stoker.compat import accelerate, lightning, patching, torch_private
 from stoker.engine.loader_state import LoaderState
+from stoker.errors import show
 from stoker.loader import DataLoader
 
 TorchLoader: Any = DataLoader.__base__
 
 _ADDED_METHODS = ("stats", "state_dict", "load_state_dict", "close", "__enter__", "__exit__")
-_BUILT_IN = {
-    name: one.default for name, one in inspect.signature(DataLoader.__init__).parameters.items()
-}
+_COMBINED = (
+    torch.utils.data.ConcatDataset,
+    torch.utils.data.ChainDataset,
+    torch.utils.data.StackDataset,
+)
+_Exclusion = type | Callable[[Any], object]
 _lock = threading.RLock()
 
 
-def install(**defaults: Any) -> None:
+def install(*, exclude: _Exclusion | Iterable[_Exclusion] = (), **defaults: Any) -> None:
     """Make `torch.utils.data.DataLoader` stoker's, for the rest of this process.
 
     It covers modules, subclasses and loaders from before the call too. A subclass that brings an
     iterator of its own keeps it.
 
     Args:
+        exclude: What to leave to torch's iterator: a class of loader or of dataset, a function
+            that takes a loader and returns True for those, or several of these.
         **defaults: Values of stoker's own arguments for each loader that gives none, where they
             can apply to its dataset. `num_workers` overrides what loaders are given. Another call
             adds to them.
     """
     checked = {name: _checked(name, value) for name, value in defaults.items()}
+    exclusions = _as_predicates(exclude)
     with _lock:
+        serving.exclusions.extend(exclusions)
         options.defaults.update(checked)
         if "__new__" not in vars(TorchLoader):
             _redirect_torchs_class()
             _adopt_descendants(TorchLoader)
             patching.rebind(TorchLoader, DataLoader)
             _convert_loaders()
-            accelerate.install()
+            accelerate.watch()
             lightning.install()
+
+
+def _as_predicates(exclude: Any) -> list[Callable[[Any], object]]:
+    given = list(exclude) if isinstance(exclude, list | tuple | set | frozenset) else [exclude]
+    given = [] if exclude is None else given
+    for one in given:
+        if not callable(one) or isinstance(one, TorchLoader | torch.utils.data.Dataset):
+            raise TypeError(
+                "exclude takes a class of loader or of dataset, a function of a loader, or a list "
+                f"of these, but got {show(one)}."
+            )
+    return [functools.partial(_is_or_reads, one) if isinstance(one, type) else one for one in given]
+
+
+def _is_or_reads(kind: type, loader: Any) -> bool:
+    """Also through torch's Subset, ConcatDataset and their like."""
+    candidates = [loader, loader.dataset]
+    for found in candidates:  # grows as it is read
+        if isinstance(found, torch.utils.data.Subset):
+            candidates.append(found.dataset)
+        elif isinstance(found, _COMBINED) and isinstance(found.datasets, list | tuple | dict):
+            parts = found.datasets
+            candidates += parts.values() if isinstance(parts, dict) else parts
+    return any(isinstance(found, kind) for found in candidates)
 
 
 def _checked(name: str, value: Any) -> Any:
     known = ("num_workers", *options.Options._fields)
     if name not in known:
-        guesses = difflib.get_close_matches(name, known, n=1)
+        guesses = difflib.get_close_matches(name, [*known, "exclude"], n=1)
         raise TypeError(
             f"stoker.install() takes no argument {name!r}. "
             + (f"Did you mean {guesses[0]!r}? " if guesses else "")
-            + f"It takes {', '.join(known)}."
+            + f"It takes exclude, {', '.join(known)}."
         )
     resolved = options.resolve(name, value)
     if name == "num_workers" and (type(value) is bool or not _is_count(resolved)):
@@ -89,8 +123,8 @@ def _redirect_torchs_class() -> None:
 
 
 def _adopt_descendants(base: type) -> None:
-    subclasses: list[type] = type.__subclasses__(base)
-    for subclass in subclasses:
+    children: list[type] = type.__subclasses__(base)
+    for subclass in children:
         if subclass is not DataLoader:
             _adopt(subclass)
             _adopt_descendants(subclass)
@@ -102,6 +136,7 @@ def _adopt(subclass: type) -> None:
         subclass.__bases__ = tuple(
             DataLoader if base is TorchLoader else base for base in subclass.__bases__
         )
+    subclasses.prepare(subclass, DataLoader)
     order = subclass.__mro__
     mixins = order[order.index(TorchLoader) + 1 :]
     # A mixin that is listed after the loader may have a close() or a state_dict() of its own.
@@ -137,18 +172,14 @@ class _MadeOnDemand:
 def _complete(loader: DataLoader[Any]) -> None:
     """Give a loader what stoker's __init__ would have added to torch's."""
     has = vars(loader)
-    given = {**_BUILT_IN, **options.defaults_for(has.get("dataset"))}
+    given = {**options.built_in, **options.defaults_for(has.get("dataset"))}
     extra = {name: given[name] for name in options.Options._fields}
     has.setdefault("_options", options.Options(**extra))
     has.setdefault("_state", LoaderState())
     for name, value in extra.items():
         if not hasattr(type(loader), name):
             has.setdefault(name, value)
-    if patching.is_stokers(loader) and "num_workers" in has:
+    has_own_iterator = type(loader)._get_iterator is not DataLoader._get_iterator
+    if "num_workers" in has and not has_own_iterator and patching.is_stokers(loader):
         torch_private.forget_iterator(loader)  # persistent workers of torch's
-        if (workers := options.imposed_workers(loader.dataset, loader.num_workers)) is not None:
-            loader.num_workers = workers
-            loader.prefetch_factor = (loader.prefetch_factor or 2) if workers else None
-            if not workers:
-                loader.timeout, loader.multiprocessing_context = 0, None
-                has["persistent_workers"] = False  # which torch lets nobody set
+        serving.impose_workers(loader)

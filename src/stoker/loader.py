@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker import options
+from stoker import options, serving, subclasses
 from stoker.compat import accelerate, lightning, torch_private
 from stoker.engine import observation
 from stoker.fetch.spec import ErrorPolicy, Executor, FetchSpec, Threads
@@ -72,8 +72,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     _options: options.Options
     _state: LoaderState
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
-    pin_memory_device = accelerate.ReadToRebuild()
+    _stoker_overrides = False  # the class has an __iter__ or a _get_iterator of its own
+    _stoker_reads = ""  # what its methods name of torch's iterator, and stoker's lacks
+    _awaits_workers = False  # those from install()
 
+    def __init_subclass__(cls, /, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        subclasses.prepare(cls, DataLoader)
+
+    @serving.accept_newer_arguments
     @options.with_defaults
     def __init__(
         self,
@@ -109,11 +116,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         audit: bool = True,
         fast_images: bool = True,
     ) -> None:
-        if (imposed := options.imposed_workers(dataset, num_workers)) is not None:
-            num_workers = imposed
-            if imposed == 0:  # torch refuses these without workers
-                timeout, persistent_workers = 0, False
-                prefetch_factor = multiprocessing_context = None
         given = options.Options(
             schedule,
             threads,
@@ -139,6 +141,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 if _is_ours(type(self), name):
                     setattr(self, name, value)
         own["_state"] = _engine().LoaderState()
+        if "num_workers" in options.defaults:
+            own["_awaits_workers"] = True
         super().__init__(
             dataset,
             batch_size,
@@ -156,7 +160,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
+            **own.get("_stoker_newer", {}),
         )
+        if own.pop("_awaits_workers", False):
+            serving.impose_workers(self)
+        accelerate.watch()
         lightning.drop_wrong_record(self, DataLoader)
         self.in_order = in_order  # set here, as torch 2.4 and 2.5 lack the argument
         options.check_dataset_kind(dataset, self._options)
@@ -176,12 +184,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        lightning.hook_if_imported()  # it asks this of each loader before it reads or resumes any
+        lightning.meet_loader()
         return super().__len__()
 
     def _get_iterator(self) -> Any:
         options.check_dataset_kind(self.dataset, self._options)
-        if options.is_left_to_torch(self.dataset):
+        if (reason := serving.left_to_torch(self)) is not None:
+            serving.report(self, reason)
             return super()._get_iterator()
         if self.num_workers == 0:
             if self.timeout != 0:
@@ -196,7 +205,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return iterator
 
     def check_worker_number_rationality(self) -> None:
-        if self.num_workers and self._options.executor == "local":  # it counts this machine's cores
+        is_local = self._options.executor == "local"  # it counts this machine's cores
+        if self.num_workers and is_local and not self._awaits_workers:
             super().check_worker_number_rationality()
 
     def _config(self) -> LoaderConfig:
@@ -257,34 +267,57 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint after the last batch delivered. It loads with torch.load(weights_only=True).
 
-        It is empty for a DataPipe, and for a subclass that only wraps another loader.
+        It is empty for a loader that stoker does not serve.
         """
-        if not self._has_position():
+        if (reason := self._why_not_served()) is not None:
+            if self._state.metrics.start_method != "none":  # frameworks ask before any epoch
+                serving.warn_of_no_position(self, reason, is_loading=False)
             return {}
-        return self._state.checkpointer.save(self._config(), torch_private.length_told(self))
+        config = self._config()
+        saved = self._state.checkpointer.save(config, torch_private.length_told(self))
+        marked: dict[str, Any] = _engine().wrapped_state.mark(self, config, saved)
+        return marked
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iter() resume from there, and set the RNG states that the loader uses.
 
         Raises ValueError, and changes nothing, if the state is damaged or does not fit.
         """
-        if not self._has_position() and state == {}:
+        reason = self._why_not_served()
+        if reason is None and self._stoker_overrides and state == {}:
+            reason = serving.OWN_ITERATOR  # as the run that saved it had seen
+        if reason is not None:
+            serving.warn_of_no_position(self, reason, is_loading=True, has_one=state != {})
             return
         config = self._config()
         checkpoint = self._state.checkpointer.load(config, torch_private.length_told(self), state)
+        _engine().wrapped_state.warn_on_load(self, config, state)
+        for iterator in self._state.iterators():
+            iterator.note_loaded_state()
         if config.persistent:
-            self.close()
+            DataLoader.close(self)
         saved_workers = checkpoint.signature.workers
         if config.auto_workers and saved_workers and not config.spec.by_sample:
             self.num_workers = options.AutoWorkers(saved_workers)
 
-    def _has_position(self) -> bool:
-        made = "dataset" in vars(self) and "batch_sampler" in vars(self)
-        return made and not options.is_left_to_torch(self.dataset)
+    def _why_not_served(self) -> serving.Reason | None:
+        return serving.why_not_served(self)
+
+    def _hand_over(self, rebuilt: DataLoader[Any]) -> None:
+        """To a loader that a framework has made from this one, with torch's arguments alone."""
+        for name, value in self._options._asdict().items():
+            if _is_ours(type(rebuilt), name):
+                vars(rebuilt)[name] = value
+        rebuilt._options = self._options
+        if "dataset" in vars(self) and serving.left_to_torch(self) == serving.EXCLUDED:
+            vars(rebuilt)["_stoker_excluded"] = True
+            serving.set_workers(rebuilt, self.num_workers)
 
     def stats(self) -> Stats:
         """A snapshot of what this loader has done."""
         metrics = self._state.metrics
+        if not metrics.batches and (reason := self._why_not_served()) is not None:
+            return serving.with_reason(metrics.stats(), self, reason)
         metrics.read_worker_memory([p for each in self._state.iterators() for p in each._workers])
         return metrics.stats()
 
@@ -310,13 +343,16 @@ def _engine() -> Any:
     It is imported whole, and before any fork, so that neither an epoch nor a worker pays for it.
     """
     from stoker.checkpoint.sampler_state import SamplerInfo
+    from stoker.engine import wrapped_state
     from stoker.engine.config import LoaderConfig
     from stoker.engine.iterator import LoaderIterator
     from stoker.engine.loader_state import LoaderState
     from stoker.engine.watchdog import stop_idle_thread
 
     needed = LoaderConfig, LoaderIterator, LoaderState, SamplerInfo, stop_idle_thread
-    return types.SimpleNamespace(**{each.__name__: each for each in needed})
+    return types.SimpleNamespace(
+        wrapped_state=wrapped_state, **{each.__name__: each for each in needed}
+    )
 
 
 def _is_ours(kind: type, name: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 import operator
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from stoker.fetch.spec import ErrorPolicy, Executor, Threads
 from stoker.fetch.worker_status import MAX_SLOTS
 from stoker.system import cores
 
-_Init = TypeVar("_Init", bound=Callable[..., None])
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
 class Options(NamedTuple):
@@ -90,6 +91,9 @@ _checked_last: list[tuple[Any, ...]] = [(object(),)]
 
 defaults: dict[str, Any] = {}
 """Given to stoker.install(): values for loaders that give none, and a num_workers for all."""
+
+built_in: dict[str, Any] = {}
+"""Each argument of the loader's constructor, with its default."""
 
 
 class AutoWorkers(int):
@@ -199,8 +203,9 @@ def defaults_for(dataset: Any) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if value in limits.get(name, [value])}
 
 
-def with_defaults(init: _Init) -> _Init:
+def with_defaults(init: Init) -> Init:
     """Wraps DataLoader.__init__, which cannot tell a value that was given from its own default."""
+    built_in.update({name: one.default for name, one in inspect.signature(init).parameters.items()})
 
     @functools.wraps(init)
     def fill_in(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -210,11 +215,16 @@ def with_defaults(init: _Init) -> _Init:
         suited.pop("num_workers", None)
         init(self, *args, **{**suited, **kwargs})
 
-    return cast(_Init, fill_in)
+    return cast(Init, fill_in)
 
 
-def imposed_workers(dataset: Any, asked: Any) -> Any:
-    """A stream that was written for one process is not split, and several would repeat it."""
-    if isinstance(dataset, IterableDataset) and asked in (0, 1):
-        return None
-    return defaults_for(dataset).get("num_workers")
+def in_force(extra: Options) -> list[str]:
+    """The arguments that ask for something. One that is False only turns something off."""
+    pairs = zip(extra._fields, extra, strict=True)
+    return [name for name, value in pairs if value is not False and value != built_in[name]]
+
+
+def given(extra: Options) -> list[str]:
+    """Those of them that do not come from stoker.install()."""
+    unset = object()
+    return [name for name in in_force(extra) if getattr(extra, name) != defaults.get(name, unset)]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from stoker.errors import show, show_bytes
 
+UNSERVED = "unserved"
+
 
 class SlowSample(NamedTuple):
     """A sample's index, and how long it took to load."""
@@ -28,7 +30,7 @@ class Stats:
     workers: int
     """Worker processes in use, which may be fewer than were asked for."""
     start_method: str
-    """ "fork", "spawn", "forkserver", "ray", or "none" when loading in the training process."""
+    """ "fork", "spawn", "forkserver", "ray", "none" in the training process, or "unserved"."""
     start_reason: str = ""
     """Why workers were started that way, or not at all."""
     threads: int = 1
@@ -52,6 +54,11 @@ class Stats:
     """The share of image work, in pixels, that stoker's kernels did. None if there was none."""
     fast_image_note: str = ""
     """Why the kernels are off, or else the line that kept the most work off them."""
+
+    @property
+    def served(self) -> bool:
+        """False if the batches come from torch's iterator or the class's own, and go uncounted."""
+        return self.start_method != UNSERVED
 
     def to_dict(self) -> dict[str, float | str]:
         """Flat numbers and strings, as experiment trackers take them."""

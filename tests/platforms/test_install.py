@@ -14,24 +14,10 @@ from torch.utils.data import DataLoader as BoundEarly
 
 import stoker
 from tests.support.datasets import Computed, Stream, with_worker
-from tests.support.processes import isolated
+from tests.support.processes import in_own_process
 
 T = typing.TypeVar("T")
 make_early = functools.partial(BoundEarly, batch_size=2)
-
-
-def in_own_process(test):
-    """The test's body runs in a fork of a clean interpreter."""
-
-    @functools.wraps(test)
-    def run(**arguments):
-        isolated(call_body, test.__name__, arguments)
-
-    return run
-
-
-def call_body(name, arguments):
-    globals()[name].__wrapped__(**arguments)
 
 
 def by_stoker(loader):

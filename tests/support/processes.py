@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import importlib
 import multiprocessing
 import os
 import resource
@@ -152,6 +154,20 @@ def isolated(function, *args):
     """Call a function that changes its process (limits, signals, thread pools) elsewhere."""
     with training_process(function, *args) as (_, result):
         return result()
+
+
+def in_own_process(test):
+    """The test's body runs in a fork of a clean interpreter."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        isolated(_call_body, test.__module__, test.__name__, arguments)
+
+    return run
+
+
+def _call_body(module, name, arguments):
+    getattr(importlib.import_module(module), name).__wrapped__(**arguments)
 
 
 def _run_as_main(script, arguments, directory):

@@ -10,30 +10,81 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from stoker.compat import torch_private
-from stoker.compat.patching import Original, after_import, is_stokers, wrap
+from stoker.compat import patching, torch_private
+from stoker.compat.patching import Original, after_import, has_stokers_state
 from stoker.errors import warn
 
+_SUPPORT = patching.Support("Lightning", oldest=(2, 2), newest_major=2)
 _STATES = "combined_loader"
+_MAX_FRAMES_TO_LIGHTNING = 6
 
 _unhooked = {"lightning.pytorch", "pytorch_lightning"}
+_untold: dict[str, list[str]] = {}  # by package, what it lacks; told when it first meets a loader
 
 
 def install() -> None:
     for package in list(_unhooked):
-        after_import(f"{package}.loops", lambda _: hook_if_imported())
+        after_import(f"{package}.trainer.trainer", lambda _: _hook_if_imported())
 
 
-def hook_if_imported() -> None:
+def meet_loader() -> None:
+    """Lightning asks each loader for its length before it reads or resumes any."""
+    if _unhooked:
+        _hook_if_imported()
+    if _untold and (package := _calling_package()):
+        if missing := _untold.pop(package):
+            warn(
+                f"{_SUPPORT.lacks(package, missing)} to resume a loader exactly. "
+                "After a resume, batches may be repeated, skipped or shuffled differently.\n"
+                "Fix: use a Lightning from 2.2 to 2.6, or upgrade stoker.",
+                "checkpoint",
+            )
+        else:
+            _SUPPORT.warn_outside(package)
+
+
+def _calling_package() -> str | None:
+    frame: Any = sys._getframe(2)
+    for _ in range(_MAX_FRAMES_TO_LIGHTNING):
+        module = str(frame.f_globals.get("__name__"))
+        if package := next((name for name in _untold if module.startswith(f"{name}.")), None):
+            return package
+        frame = frame.f_back or frame
+    return None
+
+
+def _hook_if_imported() -> None:
     for package in list(_unhooked):
-        fit_loop = getattr(sys.modules.get(f"{package}.loops.fit_loop"), "_FitLoop", None)
-        if hasattr(fit_loop, "_load_combined_loader_states"):
+        if hasattr(sys.modules.get(f"{package}.trainer.trainer"), "Trainer"):
             _unhooked.discard(package)
-            loops = sys.modules[f"{package}.loops"]
-            wrap(fit_loop, "on_save_checkpoint", _save)
-            wrap(fit_loop, "_load_combined_loader_states", _hold_back)
-            wrap(loops._TrainingEpochLoop, "on_run_start", _start_epoch)
-            wrap(loops.fetchers._DataFetcher, "__next__", _fetch)
+            _untold[package] = _hook(package)
+
+
+def _hook(package: str) -> list[str]:
+    fit_loop, epoch_loop, fetcher, combined = (
+        getattr(sys.modules.get(f"{package}.{module}"), name, None)
+        for module, name in (
+            ("loops.fit_loop", "_FitLoop"),
+            ("loops.training_epoch_loop", "_TrainingEpochLoop"),
+            ("loops.fetchers", "_DataFetcher"),
+            ("utilities.combined_loader", "CombinedLoader"),
+        )
+    )
+    used = {
+        "_combined_loader _combined_loader_states_to_load _data_fetcher epoch_loop": fit_loop,
+        "_num_ready_batches_reached batch_progress": epoch_loop,
+        "combined_loader length fetched done": fetcher,
+        "flattened _mode _iterator _load_state_dicts": combined,
+    }
+    return patching.wrap_all(
+        [
+            (fit_loop, "on_save_checkpoint", _save),
+            (fit_loop, "_load_combined_loader_states", _hold_back),
+            (epoch_loop, "on_run_start", _start_epoch),
+            (fetcher, "__next__", _fetch),
+        ],
+        needs=[(owner, name) for names, owner in used.items() for name in names.split()],
+    )
 
 
 def drop_wrong_record(loader: Any, stokers_class: type) -> None:
@@ -48,26 +99,28 @@ def drop_wrong_record(loader: Any, stokers_class: type) -> None:
 
 
 def _all_stokers(combined: Any) -> bool:
-    return combined is not None and all(map(is_stokers, combined.flattened))
+    return combined is not None and all(map(has_stokers_state, combined.flattened))
 
 
 def _fetch(fetch: Original, fetcher: Any) -> Any:
     combined = fetcher.combined_loader
     is_training = combined._mode != "sequential"
-    if fetcher.length is None and is_training and any(map(is_stokers, combined.flattened)):
+    if fetcher.length is None and is_training and any(map(has_stokers_state, combined.flattened)):
         fetcher._stoker_states_before = [
-            loader.state_dict() for loader in combined.flattened if is_stokers(loader)
+            loader.state_dict() for loader in combined.flattened if has_stokers_state(loader)
         ]
     try:
         return fetch(fetcher)
     finally:
-        for loader in filter(is_stokers, combined.flattened):
+        for loader in filter(patching.inherits_stokers_state, combined.flattened):
             loader._state.checkpointer.forget_peek()  # Lightning trains on all that it fetches
 
 
 def _save(save: Original, loop: Any) -> Any:
     saved, fetcher = save(loop), loop._data_fetcher
-    if held := getattr(loop, "_stoker_held", None):
+    if _STATES not in saved and _all_stokers(loop._combined_loader):
+        _warn_of_lost_place("leaves the loader's state out of its checkpoint")
+    elif held := getattr(loop, "_stoker_held", None):
         saved[_STATES] = held
     elif _all_stokers(loop._combined_loader) and loop.epoch_loop._num_ready_batches_reached():
         saved[_STATES] = [_state_after_epoch(loader) for loader in loop._combined_loader.flattened]
@@ -75,7 +128,7 @@ def _save(save: Original, loop: Any) -> Any:
         before = iter(fetcher._stoker_states_before)
         stateful = filter(_is_stateful, fetcher.combined_loader.flattened)
         saved[_STATES] = [
-            next(before) if is_stokers(loader) else state
+            next(before) if has_stokers_state(loader) else state
             for loader, state in zip(stateful, saved[_STATES], strict=True)
         ]
     return saved
@@ -124,6 +177,17 @@ def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
     if combined._iterator is iterator:  # made before the states were loaded
         iter(fetcher)
         fetcher.fetched += done
+    plain = (loader for loader in combined.flattened if not loader._stoker_overrides)
+    if any(loader._state.checkpointer.plan is not None for loader in plain):
+        _warn_of_lost_place("has begun the epoch without the loader's state")
+
+
+def _warn_of_lost_place(what: str) -> None:
+    warn(
+        f"This release of Lightning {what}, so a resume may repeat or skip batches.\n"
+        "Fix: upgrade stoker, or use a Lightning that its documentation names.",
+        "checkpoint",
+    )
 
 
 def _load_between_epochs(combined: Any, states: list[Any]) -> None:

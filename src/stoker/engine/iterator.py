@@ -28,7 +28,9 @@ from stoker.engine.metrics import Metrics
 from stoker.engine.multi_process import MultiProcessIter
 from stoker.engine.progress import END, EpochProgress
 from stoker.engine.progress_bar import ProgressBar
+from stoker.engine.read_ahead import CALLS_NOTED
 from stoker.engine.single_process import SingleProcessIter
+from stoker.engine.torch_attributes import TorchAttributes
 from stoker.engine.watchdog import Watchdog
 from stoker.errors import name_rank, show
 from stoker.fetch import rng_state
@@ -43,7 +45,7 @@ _CLOSE_PATIENCE = 2.0  # seconds; a wait for workers notices an interruption wit
 _SECONDS_TO_READ_MEMORY = 1.0  # of an epoch, for each worker
 
 
-class LoaderIterator:
+class LoaderIterator(TorchAttributes):
     """A loader's iterator: it begins and ends epochs, and gets each batch from its source.
 
     There is one call at a time, be the others from threads or from a signal handler. Workers stop
@@ -134,7 +136,8 @@ class LoaderIterator:
         config, state = self._config, self._state
         checkpointer = state.checkpointer
         self._leave_epoch()
-        self._yielded = 0
+        self._yielded = self._yielded_offset = 0
+        self._calls_noted = CALLS_NOTED
         self._counters_for_next_epoch = None
         if checkpointer.was_peeked_at and checkpointer.reload_after_peek(config, self._length_told):
             self._drop_source()
@@ -276,6 +279,8 @@ class LoaderIterator:
 
     def _count_batch(self) -> None:
         state = self._state
+        if self._yielded < self._calls_noted:
+            self._note_call(sys._getframe(2))
         if not self._yielded:
             assert self._progress is not None
             self._shuffle = checks.check_shuffle(
@@ -296,6 +301,23 @@ class LoaderIterator:
                 UserWarning,
                 stacklevel=3,
             )
+
+    def _note_call(self, caller: FrameType) -> None:
+        state = self._state
+        if self._yielded < CALLS_NOTED:
+            state.consumer.note(caller, is_first=not self._yielded)
+        if self._calls_noted > CALLS_NOTED and state.checkpointer.plan is not None:
+            state.warnings.warn(
+                "checkpoint",
+                "This iterator was made before load_state_dict(), and goes on where it was: only "
+                "the next iter() of the loader resumes.\nFix: load the state before anything "
+                "calls iter(), and use a plain DataLoader in place of one that keeps an iterator.",
+            )
+        self._calls_noted = CALLS_NOTED
+
+    def note_loaded_state(self) -> None:
+        """The loader has got a checkpoint, which this iterator knows nothing of."""
+        self._calls_noted = sys.maxsize
 
     def _enter(self, *, new_epoch: bool) -> float:
         self._in_call = True
@@ -387,7 +409,7 @@ class LoaderIterator:
             if self._progress is not None:
                 self._progress.indices.close()
 
-    # torch's iterator has these two, and outside code uses them.
+    # torch's iterator has these two besides TorchAttributes, and outside code uses them.
 
     @property
     def _workers(self) -> Sequence[Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stoker.engine.checkpointer import Checkpointer
 from stoker.engine.metrics import Metrics
+from stoker.engine.read_ahead import Consumer
 from stoker.errors import Kind, log, warn
 from stoker.fetch.executors import EventLoops
 from stoker.scheduling.start_policy import StartHistory
@@ -107,6 +108,7 @@ class LoaderState:
         self.metrics = Metrics()
         self.warnings = Warnings(self.metrics)
         self.checkpointer = Checkpointer()
+        self.consumer = Consumer()
         self.home_thread = threading.get_ident()
         self._iterators: list[weakref.ref[Any]] = []
 
