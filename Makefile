@@ -58,3 +58,18 @@ $(LIBRARIES)/.ready: pyproject.toml tests/libraries/requirements.txt | $(LIBRARI
 	$(LIBRARIES)/bin/python -m pip install --quiet --editable .
 	$(LIBRARIES)/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt
 	touch $@
+
+# The checks for a real GPU, then its benchmarks. CPU=1 runs them without one, and QUICK=1 briefly.
+# An environment that has torch, torchvision and stoker is used as it is, so no network is needed.
+HAS_PACKAGES = -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, \
+	["stoker", "torchvision", "PIL"])))' 2>/dev/null
+.PHONY: check-gpu
+check-gpu:
+	@if $(BIN)/python $(HAS_PACKAGES); then python=$(BIN)/python; \
+	elif $(PYTHON) $(HAS_PACKAGES); then python=$(PYTHON); \
+	else $(MAKE) $(VENV)/.gpu && python=$(BIN)/python; fi && \
+	$$python -m benchmarks.check_gpu $(if $(CPU),--cpu) $(if $(QUICK),--quick)
+
+$(VENV)/.gpu: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable . torchvision pillow
+	touch $@

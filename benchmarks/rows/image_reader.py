@@ -15,9 +15,8 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.files import write_image_folder
 from benchmarks.harness import Bench, rate, row
-from benchmarks.process import isolated
 from stoker import DataLoader
-from stoker.readers import DecodeBatch, Images, Normalize
+from stoker.readers import Images, Normalize
 
 WORKERS = 2
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -33,40 +32,6 @@ def photos(bench: Bench) -> None:
 def large_photos(bench: Bench) -> None:
     write_image_folder(bench.folder, 16, 512, (2000, 1500), tiles=4)
     _on_cpu(bench, (2000, 1500), batch_size=16, target=4)
-
-
-@row("gpu-photos", "Images with nvJPEG, to the GPU")
-def gpu_photos(bench: Bench) -> None:
-    folder = bench.folder
-    if not isolated(torch.cuda.is_available):
-        bench.note("Not run: there is no CUDA device.")
-        return
-    write_image_folder(bench.folder, 256, 65536, (500, 375), tiles=1)
-    options = {"batch_size": 256, "num_workers": 14}
-
-    def on_gpu(make_loader: Any, dataset: Any) -> float:
-        def batches() -> Iterator[Any]:
-            for images, _ in make_loader(dataset, shuffle=True, **options):
-                yield images.cuda(non_blocking=True)
-            torch.cuda.synchronize()
-
-        torch.zeros(1, device="cuda")
-        return rate(batches, len(dataset))
-
-    def ours(encoded: bool) -> float:
-        dataset = Images(folder, 224, "random", flip=True)
-        steps = transforms.Compose([DecodeBatch(), Normalize()] if encoded else [Normalize()])
-        loader = partial(DataLoader, device="cuda", batch_transform=steps)
-        return on_gpu(loader, dataset.encoded() if encoded else dataset)
-
-    theirs = partial(torch.utils.data.DataLoader, pin_memory=True)
-    contenders = {
-        "ImageFolder": lambda: on_gpu(theirs, _image_folder(folder, as_float=True)),
-        "Images": partial(ours, False),
-        "Images, nvJPEG": partial(ours, True),
-    }
-    pairs = [("Images", "ImageFolder", None), ("Images, nvJPEG", "ImageFolder", 5)]
-    bench.report_rates(bench.compare_isolated(contenders), "images/s", pairs)
 
 
 def _on_cpu(bench: Bench, size: Any, batch_size: int, target: float) -> None:

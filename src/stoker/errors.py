@@ -36,6 +36,7 @@ Kind = Literal[
     "order",  # a resumed sampler gives another order
     "input",  # a reader left something out, or found it amiss
     "fast-images",  # a kernel disagreed with the library, and is turned off
+    "device",  # a quick route to the device failed, so a plainer one is used
     "checkpoint",  # a resume is not exact
     "spawned",  # forked workers failed, so workers are spawned
     "fewer",  # one worker loads, or the training process

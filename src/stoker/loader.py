@@ -215,6 +215,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         batched = self.batch_sampler is not None
         is_iterable = isinstance(self.dataset, IterableDataset)
         auto_workers = isinstance(self.num_workers, options.AutoWorkers)
+        if isinstance(self.num_workers, options.AutoWorkers) and self.num_workers.is_stale:
+            self.num_workers = options.AutoWorkers.from_cores()
         splits_by_default = auto_workers and not (extra.schedule or is_iterable)
         threads = 1 if is_iterable else extra.threads
         rank = ranks.current()

@@ -99,13 +99,26 @@ built_in: dict[str, Any] = {}
 class AutoWorkers(int):
     """num_workers="auto", as the number it starts from: frameworks compare it and pass it on."""
 
+    ranks_on_host: int | None = None  # among which it was divided; None if a checkpoint gave it
+
+    @classmethod
+    def from_cores(cls) -> AutoWorkers:
+        workers = cls(min(cores.available(), _MAX_WORKERS))
+        workers.ranks_on_host = cores.ranks_on_host()
+        return workers
+
+    @property
+    def is_stale(self) -> bool:
+        """Lightning's first rank builds its loaders before it starts the other ranks."""
+        return self.ranks_on_host not in (None, cores.ranks_on_host())
+
 
 def resolve(name: str, value: Any) -> Any:
     """What a loader stores when `name` is set to `value`."""
     if name == "num_workers" and isinstance(value, str):
         if value != "auto":  # TypeError is what torch raises for a string
             raise TypeError(f'num_workers must be an integer or "auto", but got {show(value)}')
-        return AutoWorkers(min(cores.available(), _MAX_WORKERS))
+        return AutoWorkers.from_cores()
     if name == "num_workers" and isinstance(value, int) and value > _MAX_WORKERS:
         raise ValueError(
             f"num_workers must be at most {_MAX_WORKERS}, but got num_workers={show(value)}. Each "

@@ -54,6 +54,10 @@ class Stats:
     """The share of image work, in pixels, that stoker's kernels did. None if there was none."""
     fast_image_note: str = ""
     """Why the kernels are off, or else the line that kept the most work off them."""
+    device_route: str = ""
+    """How batches reach `device`: "registered", "pinned" or "plain". Empty without a device."""
+    device_note: str = ""
+    """Why a quicker route was given up."""
 
     @property
     def served(self) -> bool:
@@ -77,6 +81,7 @@ class Stats:
             "threads": self.threads,
             "worker_memory": sum(self.worker_memory),
             "fast_image_share": self.fast_image_share or 0.0,
+            "device_route": self.device_route,
             "start_method": self.start_method,
             "start_reason": self.start_reason,
         }
@@ -101,6 +106,7 @@ class Stats:
             "Workers": f"{self.workers}, threads {self.threads}",
             "Start": f"{self.start_method}. {self.start_reason}",
             "Images": images,
+            "Device": self.device_route and f"{self.device_route} copies. {self.device_note}",
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
             "Faults": f"{self.restarts} restarts, {len(self.errors)} samples skipped or replaced",

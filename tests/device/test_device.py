@@ -1,7 +1,6 @@
-"""device= and batch_transform. Only the last tests need a GPU."""
+"""device= and batch_transform, as far as they are the same for every device."""
 
 import collections
-import contextlib
 import dataclasses
 import threading
 import types
@@ -10,13 +9,13 @@ from collections.abc import MutableMapping
 import pytest
 import torch
 
-from stoker import DataLoader
-from stoker.engine import staging
+from stoker import DataLoader, StokerWarning
+from stoker.engine import device_copy, staging
 from tests.support.compare import assert_same, values
 from tests.support.datasets import Computed, Stream, faulty, image, labelled_image, raiser
 from tests.support.events import eventually
 from tests.support.messages import assert_mentions
-from tests.support.processes import isolated, wait_until_idle, worker_pids
+from tests.support.processes import die, wait_until_idle, worker_pids
 from tests.support.samples import Pair
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -159,7 +158,8 @@ class SlowCopy(staging.Stage):
         self.begun, self.held, self.broken = [], None, None
         self.go_on = threading.Event()
 
-    def prepare(self, batch, memory):
+    def prepare(self, incoming):
+        batch = incoming.take()
         first = int(batch[0, 0, 0, 0])
         self.begun.append(first)
         if first == self.broken:
@@ -175,7 +175,7 @@ class SlowCopy(staging.Stage):
 @pytest.fixture
 def stage(monkeypatch):
     stage = SlowCopy()
-    monkeypatch.setattr(staging, "stage_for", lambda *args, **kwargs: stage)
+    monkeypatch.setattr(device_copy, "stage_for", lambda *args, **kwargs: stage)
     yield stage
     stage.go_on.set()
 
@@ -198,7 +198,8 @@ def test_the_next_batch_is_copied_during_the_step_and_its_buffer_is_left_alone(o
 
 @in_workers
 def test_a_copy_that_outlasts_its_epoch_keeps_its_buffer(options, stage):
-    def prepare(batch, memory):
+    def prepare(incoming):
+        batch = incoming.take()
         if int(batch[0, 0, 0, 0]) == 4 and not copies:
             copies.append(batch.clone())
             assert stage.go_on.wait(20)
@@ -232,138 +233,28 @@ def test_errors_of_samples_and_of_copies_come_at_their_turn(options, stage):
     assert holds_its_numbers(next(iterator)[0], 12)
 
 
-class FakeCuda:
-    """A device whose copies read their source only when their stream is synchronised."""
-
-    def __init__(self, monkeypatch):
-        self.registered, self.registrations, self.can_register = {}, 0, True
-        self.pending, self.recorded, self.bounced = [], [], []
-        self.current = threading.local()
-        cuda = {
-            "device_count": lambda: 1,
-            "current_device": lambda: 0,
-            "set_device": lambda device: None,
-            "device": lambda device: contextlib.nullcontext(),
-            "stream": self.use,
-            "current_stream": lambda device: "the loop's stream",
-            "cudart": lambda: self,
-        }
-        tensor = {
-            "to": lambda tensor, device, non_blocking=False: self.copy(tensor, non_blocking),
-            "is_pinned": lambda tensor: self.is_pinned(tensor),
-            "pin_memory": lambda tensor: self.pin(tensor),
-            "is_cuda": property(lambda tensor: hasattr(tensor, "on_device")),
-            "record_stream": lambda tensor, stream: self.recorded.append(stream),
-        }
-        for owner, fakes in ((torch.cuda, cuda), (torch.Tensor, tensor)):
-            for name, fake in fakes.items():
-                monkeypatch.setattr(owner, name, fake)
-        monkeypatch.setattr(staging, "_side_stream", lambda index: self)
-        monkeypatch.setattr(torch, "ones", lambda *args, **kwargs: None)
-
-    @contextlib.contextmanager
-    def use(self, stream):
-        self.current.stream = stream
-        yield
-        self.current.stream = None
-
-    def cudaHostRegister(self, address, size, flags):
-        assert address not in self.registered
-        self.registrations += 1
-        if self.can_register:
-            self.registered[address] = size
-        return 0 if self.can_register else 1
-
-    def cudaHostUnregister(self, address):
-        del self.registered[address]
-
-    def is_pinned(self, tensor):
-        start, spans = tensor.data_ptr(), list(self.registered.items())
-        inside = any(low <= start <= low + size - tensor.nbytes for low, size in spans)
-        return inside or hasattr(tensor, "pinned")
-
-    def pin(self, tensor):
-        self.bounced.append(tensor.dim())
-        pinned = tensor.clone()
-        pinned.pinned = True
-        return pinned
-
-    def copy(self, source, non_blocking):
-        assert non_blocking and self.current.stream is self and self.is_pinned(source)
-        target = torch.full_like(source, -1)
-        target.on_device = True
-        self.pending.append((target, source))
-        return target
-
-    def synchronize(self):
-        while self.pending:
-            torch.Tensor.copy_(*self.pending.pop())
+@in_workers
+def test_a_batch_that_arrives_during_the_step_is_copied_at_once(options, stage):
+    options = {**options, "num_workers": 1, "prefetch_factor": 1}
+    for number, _ in enumerate(DataLoader(Computed(image, 24), 4, device="meta", **options), 1):
+        assert number == 6 or eventually(lambda n=number: 4 * n in stage.begun, within=5)
 
 
-@pytest.fixture
-def cuda(monkeypatch):
-    return FakeCuda(monkeypatch)
+@pytest.mark.parametrize("fault", [die, raiser(KeyError)])
+def test_a_fault_during_the_step_is_left_to_the_loop(fault, stage, flag):
+    dataset = faulty(lambda: flag.claim() and fault(), [5], 16, image)
+    options = {"num_workers": 1, "prefetch_factor": 1, "on_error": "skip", "device": "meta"}
+    iterator = iter(DataLoader(dataset, 4, **options))
+    next(iterator)
+    flag.wait()
+    assert eventually(lambda: iterator._source._left_for_loop is not None, within=5)
+    with pytest.warns(StokerWarning):
+        assert [int(batch[0, 0, 0, 0]) for batch, *_ in iterator] == [4, 8, 12]
 
 
-def check_epoch(loader):
-    for number, (images, labels) in enumerate(loader):
-        assert images.is_cuda and labels.is_cuda
-        assert holds_its_numbers(images, 4 * number) and holds_its_numbers(labels, 4 * number)
-    assert number + 1 == len(loader)
-
-
-@everywhere
-def test_cuda_copies_are_pinned_on_a_side_stream_and_done_before_the_step(options, cuda):
-    with DataLoader(Computed(labelled_image, 160), 4, device="cuda", **options) as loader:
-        check_epoch(loader)
-    assert cuda.recorded == ["the loop's stream"] * 80
-    if options["num_workers"]:
-        assert set(cuda.bounced) == {1}, "only the labels need a pinned copy"
-        assert 0 < cuda.registrations < 40, "a buffer is registered once"
-    assert eventually(lambda: not cuda.registered, within=3)
-
-
-def test_what_record_stream_cannot_guard_moves_on_the_loops_stream(cuda):
-    class Opaque:
-        def to(self, device):
-            return getattr(cuda.current, "stream", None) or "moved by the loop"
-
-    stage = staging.CudaCopy(torch.device("cuda"))
-    assert stage.hand_over(stage.prepare([Opaque()], None)) == ["moved by the loop"]
-
-
-def test_buffers_that_cannot_be_registered_go_through_pinned_copies(cuda):
-    cuda.can_register = False
-    check_epoch(DataLoader(Computed(labelled_image, 40), 4, num_workers=2, device="cuda:0"))
-    assert cuda.registrations == 1
-
-
-def test_a_copy_that_fails_midway_is_waited_for(cuda):
-    unmovable = type("Unmovable", (), {"to": raiser(torch.OutOfMemoryError)})()
-    unmovable.pixels = image(1)
-    with pytest.raises(torch.OutOfMemoryError):
-        staging.CudaCopy(torch.device("cuda")).prepare([image(0), unmovable], None)
-    assert cuda.bounced and not cuda.pending
-
-
-def train_on_a_gpu(options):
-    dataset = Computed(labelled_image, 512)
-    with DataLoader(dataset, 4, device="cuda", **options) as loader:
-        for _ in range(2):
-            sums = []
-            for number, (images, labels) in enumerate(loader):
-                assert images.is_cuda and labels.is_cuda
-                if number % 8 == 0:
-                    torch.cuda._sleep(10**7)  # the step reads its batch long after the loop has
-                sums.append((images - labels.view(-1, 1, 1, 1)).abs().sum() + labels[0])
-            assert torch.stack(sums).tolist() == list(range(0, 512, 4))
-        next(iter(loader))
-    loader = DataLoader(dataset, 4, device="cuda", batch_transform=lambda b: b[0] * 2, **options)
-    return next(iter(loader))[:, 0, 0, 0].tolist()
-
-
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-@everywhere
-def test_a_real_gpu_gets_every_batch_intact(options):
-    # Elsewhere, since the forks of later tests could not use CUDA once it has started here.
-    assert isolated(train_on_a_gpu, options) == [0, 2, 4, 6]
+def test_a_wait_for_a_batch_does_not_hold_up_the_interpreters_exit():
+    stager, looked = staging.Stager(staging.Stage()), threading.Event()
+    stager.watch([], lambda ready: looked.set() or True)
+    assert looked.wait(5)
+    stager._thread.shutdown()  # as at exit, before anything closes the loader
+    stager.close()

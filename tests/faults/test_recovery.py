@@ -261,8 +261,14 @@ def needs_cuda(index):
     return index, draws()
 
 
+def holds_cuda_tensors(index):
+    if os.getpid() != IMPORTED_BY:
+        raise RuntimeError("CUDA error: initialization error")
+    return index, draws()
+
+
 @linux_only
-@pytest.mark.parametrize("load", [deadlocks_in_forks, needs_cuda])
+@pytest.mark.parametrize("load", [deadlocks_in_forks, needs_cuda, holds_cuda_tensors])
 @pytest.mark.usefixtures("quick_spawn")
 def test_forks_that_cannot_work_give_way_to_fresh_interpreters_for_good(load):
     loader = DataLoader(InWorkers(Computed(load)), 4, num_workers=2)

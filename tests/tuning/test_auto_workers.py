@@ -83,6 +83,18 @@ def test_ranks_on_one_host_share_its_cores(ranks, count, machine, monkeypatch):
     assert starting_count() == count
 
 
+@pytest.mark.parametrize(
+    ("master", "gpus", "count"), [("127.0.0.1", 0, 2), ("node-1", 4, 4), ("node-1", 0, 2)]
+)
+def test_lightnings_ranks_share_the_cores_too(master, gpus, count, machine, monkeypatch):
+    built_before_launch = DataLoader(Computed(), num_workers="auto")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    for name, value in {"LOCAL_RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": master}.items():
+        monkeypatch.setenv(name, value)
+    built_before_launch.state_dict()
+    assert starting_count() == built_before_launch.num_workers == count
+
+
 def rebuilt(loader):
     """As Lightning does it: from the attributes that are named like the arguments."""
     names = set(inspect.signature(DataLoader).parameters) - {"shuffle", "batch_sampler"}

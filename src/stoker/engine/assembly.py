@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -9,9 +10,8 @@ from stoker.fetch import parts
 from stoker.fetch.failure import Failure
 from stoker.fetch.spec import Dropped
 from stoker.scheduling.request import BatchRequest
-from stoker.system.shared_file import Mapping
 from stoker.transport import packing
-from stoker.transport.slab import Slab
+from stoker.transport.slab import Bytes, Slab
 from stoker.transport.slab_pool import SlabPool
 from stoker.worker.protocol import Result
 from stoker.worker.state import WorkerState
@@ -24,7 +24,7 @@ class BatchResult:
     slab: Slab | None = None  # that holds its large fields, until they are lent
     slab_is_reusable = True
     value: Any = None
-    memory: Mapping | None = None  # where the value's large fields lie
+    lent: Sequence[Bytes] = ()  # the memory of the value's large fields
     staged: Future[Any] | None = None  # the value, on its way to the device
     failure: Failure | None = None
     dropped: list[Dropped] | tuple[()] = ()
@@ -57,15 +57,15 @@ def unpack(made: BatchResult, slabs: SlabPool) -> None:
         made.value = packing.unpack(packed)
         return
     made.slab = None
-    contents = slabs.lend(slab, packed.spans, reusable=made.slab_is_reusable)
-    made.memory = slab.mapping()
-    made.value = packing.unpack(packed, contents)
+    made.lent = slabs.lend(slab, packed.spans, reusable=made.slab_is_reusable)
+    made.value = packing.unpack(packed, made.lent)
 
 
 def release(made: BatchResult, slabs: SlabPool) -> None:
     if made.slab is not None:
         slabs.put(made.slab, reusable=made.slab_is_reusable)
-    made.slab = made.packed = made.value = made.memory = made.staged = made.parts = None
+    made.slab = made.packed = made.value = made.staged = made.parts = None
+    made.lent = ()
 
 
 def join(made: BatchResult, request: BatchRequest, slabs: SlabPool) -> int | BatchRequest:
@@ -107,8 +107,7 @@ def _assemble(made: BatchResult, slab: Slab, loaded: list[parts.Part], slabs: Sl
     contents = []
     if spans:
         slab.reserved = max(slab.reserved, parts.extent(spans))
-        made.memory = slab.mapping()
         made.slab = None
-        contents = slabs.lend(slab, spans, reusable=True)
+        contents = made.lent = slabs.lend(slab, spans, reusable=True)
     made.value = parts.assemble(loaded, contents)
     return sum(span.size for span in spans)

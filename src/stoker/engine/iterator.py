@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from stoker.checkpoint.restore import ResumePlan
 from stoker.checkpoint.state import Checkpoint, SamplerAttribute
 from stoker.compat import torch_private
-from stoker.engine import checks, staging, startup
+from stoker.engine import checks, device_copy, staging, startup
 from stoker.engine.config import LoaderConfig
 from stoker.engine.index_stream import IndexStream
 from stoker.engine.loader_state import LoaderState
@@ -74,7 +74,7 @@ class LoaderIterator(TorchAttributes):
             config.stall_warning, state.warnings, is_iterable=config.spec.is_iterable
         )
         pin = config.pin_memory and staging.will_pin(config.pin_memory_device)
-        self._stage = staging.stage_for(config.device, pin=pin)
+        self._stage = device_copy.stage_for(config.device, state, pin=pin)
         try:
             self._reset(loader)
         except BaseException:

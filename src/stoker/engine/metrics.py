@@ -11,6 +11,7 @@ from stoker.engine.observation import Observer, Work
 from stoker.errors import log, show
 from stoker.fetch.timing import Timing
 from stoker.images import ImageCounts
+from stoker.scheduling.device_route import DeviceRoute
 from stoker.stats import SlowSample, Stats
 from stoker.system import memory
 from stoker.system.throttle import Throttle
@@ -34,6 +35,7 @@ class Metrics:
     # Seconds, summed over workers.
     busy = collate = transfer = cpu = 0.0
     images = ImageCounts()
+    device_route: DeviceRoute | None = None
     slowest: Sequence[SlowSample] = ()
     _worker_memory: Sequence[int] = ()
     _memory_throttle: Throttle | None = None
@@ -137,4 +139,6 @@ class Metrics:
             worker_memory=list(self._worker_memory),
             fast_image_share=self.images.share,
             fast_image_note=self.images.off_reason or self.images.slow_line or "",
+            device_route="" if self.device_route is None else self.device_route.name,
+            device_note="" if self.device_route is None else self.device_route.note,
         )

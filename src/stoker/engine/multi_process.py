@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stoker.engine import assembly, checks
@@ -11,7 +12,7 @@ from stoker.engine.assembly import BatchResult
 from stoker.engine.config import LoaderConfig
 from stoker.engine.loader_state import LoaderState
 from stoker.engine.progress import END, EpochProgress
-from stoker.engine.staging import Stage, Stager
+from stoker.engine.staging import Incoming, Stage, Stager
 from stoker.engine.startup import RunningPool
 from stoker.errors import add_note, name_samples
 from stoker.fetch.failure import Failure
@@ -28,6 +29,7 @@ from stoker.worker.protocol import Result
 
 _STAGED_AHEAD = 2  # each may take memory on the device
 _HERE = "in the training process"
+_SHUT_DOWN = "its workers were shut down"
 
 
 class MultiProcessIter:
@@ -50,7 +52,11 @@ class MultiProcessIter:
         self._supervisor = running.supervisor
         self._autoscaler = running.autoscaler
         self._splitter = running.policy if isinstance(running.policy, SplitBatches) else None
-        self._stager = None if stage is None else Stager(stage)
+        self._stage = stage
+        self._stager = Stager(stage) if stage is not None and stage.runs_ahead else None
+        self._left_for_loop: Iterable[Event] | None = None  # by the stager's thread
+        if stage is None or not stage.registers_buffers:
+            self._pool.slabs.unpin()
         self._check_interval = check_interval(config.timeout, config.stall_warning)
         self._next_check = time.monotonic() + self._check_interval
         self._waiting_since = 0.0
@@ -68,7 +74,9 @@ class MultiProcessIter:
         """The next batch, or END."""
         if self._closed:
             return self._after_close()
-        scheduler = self._scheduler
+        scheduler, stager = self._scheduler, self._stager
+        if stager is not None:
+            self._take_pool_back(stager)
         self._waiting_since = time.monotonic()
         if self._splitter is not None:
             self._book_step(self._splitter)
@@ -83,12 +91,18 @@ class MultiProcessIter:
         made: BatchResult = batch.result
         try:
             self._progress.offer(batch.request, batch.worker, made.worker_state)
-            if self._stager is not None:
-                self._stage_ahead(self._stager, batch)
+            if stager is not None:
+                self._stage_batches([batch, *scheduler.next_ready(_STAGED_AHEAD)])
             self._dispatch(waiting=False)
             return self._deliver(batch, made)
         finally:
             assembly.release(made, self._pool.slabs)
+            if (
+                stager is not None
+                and not (self._closed or scheduler.has_ready)
+                and scheduler.is_busy
+            ):
+                stager.watch(self._pool.descriptors(), self._receive_during_step)
 
     def _dispatch(self, *, waiting: bool) -> None:
         """Pull from the sampler as often as torch would have by now, and send what may start."""
@@ -151,8 +165,11 @@ class MultiProcessIter:
         except BaseException:
             self._wait_was_cut = True
             raise
+        self._handle_all(pool.poll(ready), waiting=waiting)
+
+    def _handle_all(self, events: Iterable[Event], *, waiting: bool) -> None:
         try:
-            for event in pool.poll(ready):
+            for event in events:
                 self._handle(event)
             self._supervise(waiting=waiting)
         except TimedOut as error:
@@ -188,8 +205,7 @@ class MultiProcessIter:
         supervisor = self._supervisor
         if isinstance(event, Answered):
             result = event.result
-            is_routine = type(result.outcome) is Packed and not result.dropped
-            if is_routine and not supervisor.retries:
+            if self._is_routine(result):
                 self._accept(event.worker, result)
                 return
             if supervisor.accepts(event.worker, result):
@@ -199,6 +215,9 @@ class MultiProcessIter:
         elif supervisor.promotes(event):
             self._accept(event.worker, event.result)
         self._book_restarts()
+
+    def _is_routine(self, result: Result) -> bool:
+        return type(result.outcome) is Packed and not (result.dropped or self._supervisor.retries)
 
     def _book_restarts(self) -> None:
         if self._running.book_restarts():
@@ -255,23 +274,6 @@ class MultiProcessIter:
         else:
             self._splitter.follow_up(batch, joined)
 
-    def _stage_ahead(self, stager: Stager, first: Batch) -> None:
-        for batch in [first, *itertools.islice(self._scheduler.batches.values(), _STAGED_AHEAD)]:
-            made = batch.result
-            if (
-                batch.done
-                and not batch.ends_stream
-                and made.failure is None
-                and made.staged is None
-            ):
-                try:
-                    assembly.unpack(made, self._pool.slabs)
-                except Exception as error:  # belongs to this batch's turn
-                    made.failure = Failure.capture(error, _HERE)
-                else:
-                    made.staged = stager.submit(made.value, made.memory)
-                    made.value = made.memory = None
-
     def _deliver(self, batch: Batch, made: BatchResult) -> Any:
         if made.dropped:
             self._errors.count(made.dropped, batch.request)
@@ -285,7 +287,46 @@ class MultiProcessIter:
         if self._stager is not None and made.staged is not None:
             return self._stager.finish(made.staged)
         assembly.unpack(made, self._pool.slabs)
-        return made.value
+        return made.value if self._stage is None else self._stage.run(made.value)
+
+    # pin_memory and device=.
+
+    def _stage_batches(self, batches: list[Batch]) -> None:
+        assert self._stager is not None
+        for batch in batches:
+            made = batch.result
+            if batch.ends_stream or made.failure is not None or made.staged is not None:
+                continue
+            try:
+                assembly.unpack(made, self._pool.slabs)
+            except Exception as error:  # belongs to this batch's turn
+                made.failure = Failure.capture(error, _HERE)
+            else:
+                incoming = Incoming(made.value, made.lent)
+                made.value = None
+                made.lent = ()
+                made.staged = self._stager.submit(incoming)
+
+    def _receive_during_step(self, ready: set[int]) -> bool:
+        """On the stager's thread. Anything but a good result is left for the loop's own."""
+        try:
+            events = self._pool.poll(ready)
+            for event in events:
+                if not isinstance(event, Answered) or not self._is_routine(event.result):
+                    self._left_for_loop = itertools.chain([event], events)
+                    break
+                self._accept(event.worker, event.result)
+            self._stage_batches(self._scheduler.next_ready(_STAGED_AHEAD))
+        except BaseException as error:
+            self._left_for_loop = _raising(error)
+        is_awaited = self._scheduler.is_busy and not self._scheduler.has_ready
+        return is_awaited and self._left_for_loop is None
+
+    def _take_pool_back(self, stager: Stager) -> None:
+        stager.stop_watching()
+        if (events := self._left_for_loop) is not None:
+            self._left_for_loop = None
+            self._handle_all(events, waiting=False)
 
     # Measurements for schedule="sample".
 
@@ -315,6 +356,8 @@ class MultiProcessIter:
         return not self._closed and not (self._wait_was_cut and self._scheduler.is_busy)
 
     def start_epoch(self, progress: EpochProgress, length_told: int | None) -> None:
+        if self._stager is not None:
+            self._stager.stop_watching()
         self._progress = progress
         self._indices = progress.indices
         self._length_told = length_told
@@ -344,6 +387,8 @@ class MultiProcessIter:
         self._waiting_since = time.monotonic()
         scheduler.credit = 0
         scheduler.sampler_ended = True
+        if self._stager is not None:
+            self._take_pool_back(self._stager)
         while True:
             if self._splitter is not None:
                 self._splitter.start_epoch()
@@ -404,7 +449,7 @@ class MultiProcessIter:
         """Safe from any thread or signal handler, while another call is under way."""
         self._is_interrupted = True
 
-    def close(self, why: str = "its workers were shut down") -> None:
+    def close(self, why: str = _SHUT_DOWN) -> None:
         if self._closed:
             return
         self._closed = why
@@ -414,10 +459,14 @@ class MultiProcessIter:
         expects_more = is_complete and not self._config.persistent
         if self._stager is not None:
             self._stager.close()
+            self._left_for_loop = None
+        # Registering buffers with a device is costly, and unregistering them waits for its work.
+        registers = self._stage is not None and self._stage.registers_buffers
+        keeps_slabs = expects_more or (registers and why == _SHUT_DOWN)
         self._pool.close(after_epoch=is_complete, keep_actors=expects_more)
         self._release_batches()
         slabs = self._pool.slabs
-        if expects_more:
+        if keeps_slabs:
             slabs.end_epoch()
             slabs.close_dropped()
             self._state.resources.keep_slabs(slabs)
@@ -427,3 +476,8 @@ class MultiProcessIter:
             queue.clear()  # with the slabs that its tasks refer to
         self._supervisor.close()
         self._running.give_warnings()
+
+
+def _raising(error: BaseException) -> Iterator[Event]:
+    yield from ()
+    raise error

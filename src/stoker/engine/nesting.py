@@ -1,73 +1,126 @@
-"""Finds the tensors in a batch, however it is nested."""
+"""Finds the tensors in a batch, however it is nested.
+
+Nothing here makes a reference cycle: one would keep a batch on its device, and its shared buffer
+on loan, until the cycle collector runs.
+"""
 
 from __future__ import annotations
 
 import copy
+import enum
+import struct
 import types
+import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from stoker.errors import add_note
 from stoker.fetch.diagnosis import lacks_bottom
 from stoker.inspect import graph
 
-_LEAVES: tuple[type, ...] = (*graph.ATOMS, type, types.FunctionType, types.ModuleType)
+_LEAVES: tuple[type, ...] = (
+    *graph.ATOMS,
+    *(type, types.FunctionType, types.ModuleType, weakref.ref, enum.Enum, PurePath),
+    *(np.ndarray, np.generic, np.dtype, torch.dtype, torch.device),
+)
+_ATOM_IDS = frozenset(map(id, graph.ATOMS))  # a metaclass can make its classes unhashable
+_POINTER = struct.calcsize("P")
 
 
-def can_pin(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+class Contents(NamedTuple):
+    """The tensors that an object holds, and whether it can hold no others."""
+
+    tensors: list[torch.Tensor]
+    is_complete: bool
 
 
-def tensors_in(batch: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
+def contents(batch: Any) -> Contents:
+    tensors = []
+    is_complete = True
+    seen: dict[int, Any] = {}  # holds each object, lest its id be reused
+    pending = [batch]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, _LEAVES) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            continue
+        pending += graph.attributes(value).values()
+        if isinstance(value, graph.CONTAINERS):
+            items = value.values() if isinstance(value, dict) else value
+            pending += () if _are_atoms(items) else items
+        elif _has_native_state(type(value)):
+            is_complete = False
+    return Contents(tensors, is_complete)
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
 
-    map_tensors(batch, note)
-    return found
+def _are_atoms(items: Iterable[Any]) -> bool:
+    """Ten times quicker than a visit to each, for a batch of token ids in lists."""
+    return _ATOM_IDS.issuperset(map(id, map(type, items)))
+
+
+def _has_native_state(kind: type) -> bool:
+    """Whether its instances are larger than their Python attributes explain."""
+    slots = sum(
+        isinstance(member, types.MemberDescriptorType)
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
+    )
+    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ > object.__basicsize__ + _POINTER * pointers
 
 
 def map_tensors(
-    batch: Any,
-    change: Callable[[torch.Tensor], Any],
-    change_holder: Callable[[Any], Any] | None = None,
+    batch: Any, change: Callable[[torch.Tensor], Any], change_holder: Callable[[Any], Any]
 ) -> Any:
     """The batch with its tensors changed. A container that holds none is not copied.
 
     `change_holder` gets each object with a `to` method, which knows best what of it should move.
     """
-    done: dict[int, tuple[Any, Any]] = {}  # holds each original, lest its id be reused
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, _LEAVES):
-            return value
-        if id(value) not in done:
-            done[id(value)] = value, value  # what a reference back to it finds meanwhile
-            if isinstance(value, torch.Tensor):
-                result = change(value)
-            elif change_holder is not None and callable(getattr(type(value), "to", None)):
-                result = change_holder(value)
-            else:
-                result = _rebuild(value, visit)
-            done[id(value)] = value, result
-        return done[id(value)][1]
-
     try:
-        return visit(batch)
+        return _Walk(change, change_holder).visit(batch)
     except RecursionError as error:
         add_note(error, f"On the way to the device: {lacks_bottom(batch, 'batch') or 'see above.'}")
         raise
-    finally:
-        done.clear()  # `visit` is in a reference cycle, which would keep the batch's buffer
+
+
+class _Walk:
+    """One pass of `map_tensors`. What is reached twice is changed once."""
+
+    def __init__(
+        self, change: Callable[[torch.Tensor], Any], change_holder: Callable[[Any], Any]
+    ) -> None:
+        self._change = change
+        self._change_holder = change_holder
+        self._done: dict[int, tuple[Any, Any]] = {}  # holds each original, lest its id be reused
+
+    def visit(self, value: Any) -> Any:
+        if isinstance(value, _LEAVES):
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # what a reference back to it finds meanwhile
+            if isinstance(value, torch.Tensor):
+                result = self._change(value)
+            elif callable(getattr(type(value), "to", None)):
+                result = self._change_holder(value)
+            else:
+                result = _rebuild(value, self.visit)
+            self._done[id(value)] = value, result
+        return self._done[id(value)][1]
 
 
 def _rebuild(value: Any, visit: Callable[[Any], Any]) -> Any:
     is_sequence = isinstance(value, list | tuple | deque)
+    if is_sequence and _are_atoms(value):
+        return value
     if is_sequence or isinstance(value, Mapping):
         before: dict[Any, Any] = dict(enumerate(value) if is_sequence else value)
     else:

@@ -150,7 +150,7 @@ class SingleProcessIter:
                 self._errors = self._errors or ErrorCounter(self._spec, self._state, self._indices)
                 self._errors.count(dropped, request)
         stage = self._stage
-        return batch if stage is None else stage.hand_over(stage.prepare(batch, None))
+        return batch if stage is None else stage.run(batch)
 
     def _offer(self, request: BatchRequest) -> None:
         state = None

@@ -214,6 +214,10 @@ class WorkerPool:
                 writers.append(slot.descriptor)
         return wait_for(readers, writers, timeout)
 
+    def descriptors(self) -> list[int]:
+        """Those on which the workers' results arrive."""
+        return [slot.descriptor for slot in self._slots.values()]
+
     def poll(self, ready: set[int]) -> Iterator[Event]:
         """What has come in. Once a worker is replaced, its later results are left out."""
         for worker, slot in list(self._slots.items()) if ready else ():

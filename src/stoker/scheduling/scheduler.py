@@ -162,6 +162,11 @@ class Scheduler:
             return bool(self._arrival_order)
         return bool(self.batches) and next(iter(self.batches.values())).done
 
+    def next_ready(self, count: int) -> list[Batch]:
+        """Those of the next `count` to be delivered that are done."""
+        order = self.batches.values() if self.in_order else self._arrival_order
+        return [batch for batch in itertools.islice(order, count) if batch.done]
+
     def pop_ready(self) -> Batch | None:
         """The batch to deliver, if it is done. Each earns one more pull from the sampler."""
         while self.has_ready:

@@ -7,17 +7,31 @@ import math
 import os
 import time
 
+import torch
+
+from stoker.samplers import ranks
 from stoker.system import cgroups
 
 _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_THIS_HOST = ("127.", "localhost", "::1")
 
 
 def available() -> int:
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    told = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
-    ranks = next((int(text) for text in told if text.isdecimal() and int(text)), 1)
-    return share(machine, allowed, _quota(), ranks)
+    return share(machine, allowed, _quota(), ranks_on_host())
+
+
+def ranks_on_host() -> int:
+    """The same on each of them, since a stream's split may rely on equal numbers of workers."""
+    for name in _RANKS_ON_HOST:
+        if (text := os.environ.get(name, "")).isdecimal() and int(text):
+            return int(text)
+    # Lightning's launchers and mp.spawn tell only how many ranks there are in all.
+    total = ranks.current().total
+    if total == 1 or os.environ.get("MASTER_ADDR", "localhost").startswith(_THIS_HOST):
+        return total
+    return min(total, torch.cuda.device_count() or total)
 
 
 def share(machine: int, allowed: int, quota: float, ranks: int) -> int:

@@ -118,7 +118,7 @@ class Mapping:
         self.size = size
         self.backed = size  # bytes from the start that have pages
         self._takes_advice = on_linux_route()
-        self._pinned = 0
+        self.pinned = 0  # bytes from the start that a device driver has locked
         self._unpins: dict[int, Callable[[int], object]] = {}  # by the process that pinned it
         if sys.platform == "win32":
             self._view = mmap.mmap(
@@ -138,18 +138,17 @@ class Mapping:
         if self._takes_advice:
             _libc().madvise(self.address, size, _MADV_POPULATE_READ)
 
-    @property
-    def is_pinned(self) -> bool:
-        return bool(self._pinned)
+    def pin(self, lock: Callable[[int, int], None], unlock: Callable[[int], object]) -> None:
+        """Have a device driver lock the backed pages, until `unpin` or until this is unmapped."""
+        if self.pinned < (backed := self.backed):  # which the loop's thread may raise meanwhile
+            self.unpin()
+            lock(self.address, backed)
+            self.pinned = backed
+            self._unpins[os.getpid()] = unlock
 
-    def pin(self, lock: Callable[[int, int], bool], unlock: Callable[[int], object]) -> bool:
-        """Have a device driver lock the backed pages, until this is unmapped."""
-        if self._pinned < (backed := self.backed):  # which the loop's thread may raise meanwhile
-            _unpin(self.address, self._unpins)
-            self._pinned = backed if lock(self.address, backed) else 0
-            if self._pinned:
-                self._unpins[os.getpid()] = unlock
-        return bool(self._pinned)
+    def unpin(self) -> None:
+        self.pinned = 0
+        _unpin(self.address, self._unpins)
 
     def discard(self, offset: int, size: int) -> None:
         """Give the pages back to the system, for every process that maps them."""

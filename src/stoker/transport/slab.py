@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 import numpy as np
 import numpy.typing as npt
 
-from stoker.system.shared_file import Mapping, SharedFile
+from stoker.system.shared_file import Mapping, SharedFile, round_up_to_page
 
 Bytes = npt.NDArray[np.uint8]
 SlabId = bytes
@@ -20,7 +21,7 @@ class Lease:
     """The owner of a region's memory: every array, tensor and view of it keeps this alive."""
 
     def __init__(self, mapping: Mapping, offset: int, size: int) -> None:
-        self._mapping = mapping
+        self.mapping = mapping
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -45,9 +46,26 @@ class Slab:
 
     def mapping(self, size: int = 0) -> Mapping:
         """Of all that is reserved, or of `size`. An outgrown one lives on with its leases."""
+        if (
+            self._mapping is not None
+            and self._mapping.pinned
+            and self._mapping.backed < self.reserved
+        ):
+            self._reserve_ahead()
         size = max(size, self.reserved)
         if self._mapping is None or self._mapping.size < size:
             self._mapping = Mapping(self.file, size if self._mapping is None else size * 3 // 2)
             self._mapping.prefault(self.reserved)
         self._mapping.backed = self.reserved
         return self._mapping
+
+    def _reserve_ahead(self) -> None:
+        """A slab that is registered with a device has to be registered anew each time it grows."""
+        wanted = round_up_to_page(self.reserved * 3 // 2)
+        with contextlib.suppress(MemoryError):  # it then grows only as needed
+            self.file.reserve(self.reserved, wanted)
+            self.reserved = wanted
+
+    def unpin(self) -> None:
+        if self._mapping is not None:
+            self._mapping.unpin()

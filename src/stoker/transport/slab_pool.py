@@ -193,6 +193,11 @@ class SlabPool(ForkAware):
         loan.trim()
         self.dropped.append(loan.slab)
 
+    def unpin(self) -> None:
+        """Undo what an earlier iterator has registered with a device."""
+        for slab in (*self.free, *(loan.slab for loan in self._loans)):
+            slab.unpin()
+
     def close_dropped(self) -> None:
         """When no worker is left to announce them to."""
         while self.dropped:
