@@ -29,6 +29,7 @@ Kind = Literal[
     "history",  # samples depend on what their worker loaded before
     "generator",  # workers make the same random draws
     "shared-file",  # workers seek or write in one inherited file
+    "shared-connection",  # a worker reads from the training process's connection
     "stale",  # workers read a value that the training process has changed
     "short",  # an IterableDataset ended before its length
     "set_epoch",  # a DistributedSampler repeats its order

@@ -7,8 +7,8 @@ from stoker.compat import rng_memory
 from stoker.fetch import rng_state
 
 
-@pytest.mark.parametrize("raw", [True, False], ids=["raw bytes", "unknown layout"])
-@pytest.mark.parametrize(
+@pytest.fingerprint.parametrize("raw", [True, False], ids=["raw bytes", "unknown layout"])
+@pytest.fingerprint.parametrize(
     ("generator", "draw"),
     [
         (random, random.random),
@@ -17,12 +17,12 @@ from stoker.fetch import rng_state
         (np.random, np.random.randn),  # every second one comes from a cache
     ],
 )
-def test_a_mark_moves_with_each_draw_and_only_then(generator, draw, raw, monkeypatch):
+def test_a_fingerprint_moves_with_each_draw_and_only_then(generator, draw, raw, monkeypatch):
     if not raw:
         monkeypatch.setattr(rng_memory, "PYTHON_IS_READABLE", False)
         monkeypatch.setattr(rng_memory, "NUMPY_IS_READABLE", False)
     for _ in range(4):
-        before = rng_state.mark(generator)
-        assert rng_state.mark(generator) == before
+        before = rng_state.fingerprint(generator)
+        assert rng_state.fingerprint(generator) == before
         draw()
-        assert rng_state.mark(generator) != before
+        assert rng_state.fingerprint(generator) != before

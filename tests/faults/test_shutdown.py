@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -52,10 +53,15 @@ def no_collector():
     gc.enable()
 
 
-@pytest.mark.usefixtures("route", "no_collector")
+@linux_only
 @pytest.mark.parametrize("work", [block_forever, ignore_requests_to_stop])
 @pytest.mark.parametrize("way", ["break", "close", "_shutdown_workers"])
-def test_busy_workers_are_gone_at_once(way, work, journal):
+def test_busy_workers_that_share_nothing_are_gone_at_once(way, work, journal):
+    isolated(leave_busy_workers, way, work, journal)  # earlier tests leave shared memory mapped
+
+
+def leave_busy_workers(way, work, journal):
+    gc.disable()
     baseline = Baseline()
     loader = DataLoader(busy_after_one_batch(journal, work), 2, num_workers=2)
     iterator = iter(loader)
@@ -171,7 +177,7 @@ def train_through_ctrl_c(journal, flag, persistent):
     return values(loader)
 
 
-@pytest.mark.usefixtures("route")
+@linux_only
 @pytest.mark.parametrize("persistent", [False, True])
 def test_ctrl_c_is_raised_at_once_and_the_loader_works_afterwards(persistent, journal, flag):
     with training_process(train_through_ctrl_c, journal, flag, persistent) as (group, result):
@@ -292,6 +298,26 @@ def test_a_worker_may_finish_the_file_that_it_is_writing(tmp_path, flag):
     flag.wait()
     del iterator
     assert (tmp_path / "cache").read_text() == "whole"
+
+
+def leave_while_a_lock_is_held(flag):
+    lock = multiprocessing.Lock()
+
+    def load(index):
+        lock.acquire()
+        flag.set()
+        outlast_the_usual_grace()
+        lock.release()
+
+    iterator = iter(DataLoader(Computed(load, 1), num_workers=1))
+    flag.wait()
+    del iterator
+    return lock.acquire(block=False)
+
+
+@pytest.mark.usefixtures("route")
+def test_a_worker_may_finish_a_sample_that_holds_a_shared_lock(flag):
+    assert isolated(leave_while_a_lock_is_held, flag)
 
 
 def test_a_workers_threads_may_finish_after_a_whole_epoch(flag):

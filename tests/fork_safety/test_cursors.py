@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker import DataLoader, PerWorker
+from stoker.safety import bytecode
 from tests.support.compare import assert_same, record_run, values
 from tests.support.datasets import Computed, Stream, share
 from tests.support.events import eventually
@@ -357,3 +358,115 @@ def test_a_worker_killed_after_its_stream_ended_does_not_fail_the_epoch(flag):
     flag.set()
     with stoker_warnings():
         assert values([*got, *iterator]) == list(range(16))
+
+
+class CountsThroughRows(Cursor):
+    def __init__(self):
+        super().__init__(torch.arange(float(COUNT)))
+        self.position = 0
+
+    def __getitem__(self, index):
+        row = self.source[self.position]
+        self.position += 1
+        return row + 0.1 * torch.rand(())
+
+
+class LabelsByIndex(Cursor):
+    def __getitem__(self, index):
+        return next(self.source), EVERYTHING[index]
+
+
+@pytest.mark.parametrize(
+    ("kind", "patterns"),
+    [
+        (CountsThroughRows, ["nearly the same", "position"]),
+        (LabelsByIndex, [r"sample\[0\]", "source"]),
+    ],
+)
+def test_a_cursor_that_is_not_certain_keeps_its_workers_and_is_caught_by_its_samples(
+    kind, patterns
+):
+    with warns_once("repeated", *patterns):
+        loader = DataLoader(kind(), 4, num_workers=2)
+        list(loader)
+    assert loader.stats().workers == 2
+
+
+def test_a_cursor_is_caught_when_no_code_can_be_read(monkeypatch):
+    def fail(code):
+        raise KeyError("a new instruction")
+
+    monkeypatch.setattr(bytecode, "read", fail)
+    with stoker_warnings() as texts:
+        list(DataLoader(Cursor(), 4, num_workers=2))
+    unchecked, repeats = texts
+    assert_mentions(unchecked, "could not check", "a new instruction")
+    assert_mentions(repeats, "repeated")
+
+
+def test_without_the_audit_a_cursor_gets_torchs_batches_and_no_word():
+    got = record_run(DataLoader(Cursor(), 4, num_workers=2, audit=False))
+    assert_same(got, record_run(torch.utils.data.DataLoader(Cursor(), 4, num_workers=2)))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_warning_says_whether_every_epoch_restarts(persistent):
+    dataset = Cursor(iter(range(2 * COUNT)))
+    with stoker_warnings() as texts:
+        loader = DataLoader(dataset, 4, num_workers=2, persistent_workers=persistent)
+        restarts = values(loader) == values(loader)
+    (text,) = texts
+    assert restarts != persistent
+    assert ("restarts at the first record" in text) == restarts
+    assert_mentions(text, "Make Cursor an IterableDataset")
+
+
+class Mosaic(Computed):
+    def __init__(self):
+        self.size = COUNT
+        self.recent = []
+
+    def __getitem__(self, index):
+        self.recent.append(index)
+        if len(self.recent) > 8:
+            self.recent.pop(0)
+        return self.mix(index)
+
+    def mix(self, index):
+        return index + 100 * random.choice(self.recent)
+
+
+class Mixer:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __call__(self, index):
+        return index + 100 * random.choice(list(self.dataset.recent))
+
+
+class MixesInATransform(Mosaic):
+    def __init__(self):
+        super().__init__()
+        self.transforms = [int, Mixer(self)]
+
+    def mix(self, index):
+        for transform in self.transforms:
+            index = transform(index)
+        return index
+
+
+class OnlyKeepsTrack(Mosaic):
+    def mix(self, index):
+        return index
+
+
+@pytest.mark.parametrize("kind", [Mosaic, MixesInATransform])
+def test_samples_that_depend_on_earlier_ones_are_reported_and_the_advice_fixes_them(kind):
+    with warns_once("recent", 'schedule="batch"'):
+        list(DataLoader(kind(), 4, num_workers=2, schedule="sample"))
+    runs = [record_run(DataLoader(kind(), 4, num_workers="auto", schedule="batch")) for _ in "ab"]
+    assert_same(*runs)
+
+
+def test_a_list_that_is_never_read_back_is_no_history():
+    assert values(DataLoader(OnlyKeepsTrack(), 4, num_workers=2, schedule="sample")) == EVERYTHING

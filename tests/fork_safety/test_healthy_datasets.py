@@ -152,6 +152,22 @@ class Reseeds(Holds):
         return torch.rand(1, generator=self.held) + index
 
 
+class WarmsUp(Holds):
+    def __getitem__(self, index):
+        self.held += 1
+        return torch.empty(3).exponential_() * min(1.0, self.held / 10)
+
+
+class Simulator:
+    def __next__(self):
+        return np.random.standard_gamma(1.0, 3)
+
+
+def tasks():
+    while True:
+        yield torch.distributions.Laplace(0.0, 1.0).sample((3,))
+
+
 class Store:
     def read(self, key):
         return key
@@ -178,6 +194,10 @@ AT_RANDOM = {
     "logged counter": lambda: CountsForTheLog(0),
     "generator of noise": lambda: TakesNext(endless_noise()),
     "cycle of crops": lambda: CyclesCrops(itertools.cycle(range(10))),
+    "warm-up": lambda: WarmsUp(0),
+    "simulator": lambda: TakesNext(Simulator()),
+    "generator of tasks": lambda: TakesNext(tasks()),
+    "mapped draws": lambda: TakesNext(map(torch.poisson, itertools.repeat(torch.ones(9) * 99))),
     "cache": lambda: EvictsOldest(collections.OrderedDict({0: 0})),
     "store": lambda: ReadsAnyKey(Store()),
     "zip": lambda: ReadsAnyKey(zipped()),
@@ -350,3 +370,41 @@ def test_the_audit_of_a_million_paths_visits_few_of_them(folders, monkeypatch):
     paths = [[f"{n}.jpg" for n in range(10**6 // folders)] for _ in range(folders)]
     assert values(DataLoader(InWorkers(Holds(paths)), 4, num_workers=2)) == EVERYTHING
     assert 0 < next(visits) < 10_000
+
+
+def test_a_replay_buffer_that_a_thread_adds_to_keeps_its_workers():
+    class Replay(Holds):
+        def collect(self, stop):
+            while not stop.wait(0.01):
+                self.held.append(1)
+
+        def __getitem__(self, index):
+            return random.choice(self.held)
+
+    dataset, stop = Replay(collections.deque(range(100), maxlen=100)), threading.Event()
+    threading.Thread(target=dataset.collect, args=(stop,), daemon=True).start()
+    try:
+        assert len(values(DataLoader(InWorkers(dataset), 4, num_workers=2))) == COUNT
+    finally:
+        stop.set()
+
+
+def test_a_random_stream_may_count_its_steps():
+    class Steps(IterableDataset):
+        def __iter__(self):
+            for step in range(64):
+                yield noise(), step
+
+    assert_like_torch(Steps(), [None], batch_size=4, num_workers=2)
+
+
+def test_later_walks_skip_a_large_part_and_still_find_what_is_stateful():
+    layers = [torch.nn.Sequential(torch.nn.Linear(1, 1)) for _ in range(200)]
+    dataset = Holds({"model": torch.nn.Sequential(*layers), "rng": random.Random()})
+    first, second = (graph.walk({"dataset": dataset}) for _ in range(2))
+    assert len(second) < len(first) / 10
+    assert "dataset.held['rng']" in [node.path for node in second]
+    assert len(graph.walk({"dataset": dataset}, whole=True)) == len(first)
+    model = weakref.ref(dataset.held.pop("model"))
+    del layers, first, second
+    assert model() is None

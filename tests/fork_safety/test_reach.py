@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import socket
 import sys
 import tempfile
 import threading
@@ -196,25 +195,6 @@ def test_workers_do_not_share_a_kept_connection(place, url, own_module):
         assert [index for index, _ in answers] == EVERYTHING
         assert our_port not in {port for _, port in answers}
         assert dataset[1] == [1, our_port]
-
-
-def receive(connection):
-    return connection.recv(1)[0]
-
-
-def test_a_socket_that_a_helper_reads_is_left_to_one_worker():
-    class Asks(Holds):
-        def __getitem__(self, index):
-            self.held.sendall(bytes([index]))
-            return receive(self.held)
-
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        theirs.sendall(bytes(EVERYTHING))
-        loader = DataLoader(Asks(ours), 4, num_workers=2, timeout=5)
-        with warns_once("held", "connection"):
-            assert values(loader) == EVERYTHING
-    assert loader.stats().workers == 1
 
 
 def scaled_outside_forks(index, imported_by=os.getpid()):  # noqa: B008

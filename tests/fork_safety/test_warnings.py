@@ -3,9 +3,13 @@
 Any other StokerWarning is an error, so the look-alikes here also show that the loader stays quiet.
 """
 
+import argparse
 import itertools
 import os
 import random
+import signal
+import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +17,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from stoker import DataLoader
+from stoker import DataLoader, StokerWarning, errors
 from tests.support.compare import assert_like_torch, values
 from tests.support.datasets import (
     Augmented,
@@ -26,7 +30,7 @@ from tests.support.datasets import (
     worker_id,
 )
 from tests.support.messages import assert_mentions, stoker_warnings, warns_once
-from tests.support.processes import isolated, linux_only, training_process
+from tests.support.processes import isolated, linux_only, training_process, worker_pids
 
 
 class Unsplit(Stream):
@@ -209,6 +213,103 @@ def test_changes_that_persistent_workers_do_not_miss():
     crops.crop_size = int("1000")
     crops.schedule += 1
     assert list(loader) == [[1000, 0.5, 1.0]] * 16
+
+
+class Configured(Computed):
+    def __init__(self):
+        super().__init__()
+        self.args = argparse.Namespace(size=3, lr=0.1)
+        self.config = {"crop": {"size": 3, "best": 0}, "best": 0}
+        self.transform = torch.nn.Sequential(torch.nn.Threshold(0, 0))
+        self.model = torch.nn.Linear(1, 1)
+
+    def __getitem__(self, index):
+        sizes = self.args.size, self.config["crop"].get("size"), SETTINGS["scale"]
+        return self.transform(torch.tensor(sizes))
+
+
+class Collate:
+    mixing = True
+
+    def __call__(self, samples):
+        return samples[0] * self.mixing
+
+
+SETTINGS = {"scale": 1}
+EDITS = {
+    "args.size": lambda loader: setattr(loader.dataset.args, "size", 4),
+    "config.*crop.*size": lambda loader: loader.dataset.config["crop"].update(size=4),
+    "transform.*threshold": lambda loader: setattr(loader.dataset.transform[0], "threshold", 9),
+    "collate_fn.mixing": lambda loader: setattr(loader.collate_fn, "mixing", False),
+    "SETTINGS.*scale": lambda loader: SETTINGS.update(scale=SETTINGS["scale"] + 1),
+}
+
+
+@pytest.mark.parametrize("path", EDITS)
+def test_only_a_change_that_loading_reads_is_reported_and_closing_applies_it(path):
+    dataset = Configured()
+    with DataLoader(
+        dataset, 16, num_workers=1, collate_fn=Collate(), persistent_workers=True
+    ) as loader:
+        before = values(loader)
+        dataset.args.lr = dataset.config["best"] = dataset.config["crop"]["best"] = 0.5
+        dataset.config["new"] = dataset.model.in_features = 2
+        dataset.transform = torch.nn.Sequential(torch.nn.Threshold(0, 0))  # an equal one
+        assert values(loader) == before
+        EDITS[path](loader)
+        with warns_once(path, "loader.close"):
+            assert values(loader) == before
+        loader.close()
+        assert values(loader) != before
+
+
+def test_a_replacement_that_gets_a_changed_dataset_is_reported():
+    crops = Crops()
+    iterator = iter(DataLoader(crops, None, num_workers=1))
+    next(iterator)
+    crops.crop_size = 96
+    with stoker_warnings() as texts:
+        os.kill(*worker_pids(iterator), signal.SIGKILL)
+        assert list(iterator)[-1][0] == 96
+    assert_mentions("".join(texts), "crop_size has changed", "SIGKILL")
+
+
+def test_auto_adds_no_worker_that_would_see_a_changed_dataset():
+    class Scaled(Computed):
+        scale = 1
+
+        def __getitem__(self, index):
+            time.sleep(0.01)
+            return self.scale
+
+    loader = DataLoader(Scaled(size=160), 8, num_workers="auto")
+    for batch in loader:
+        assert batch.tolist() == [1] * 8
+        loader.dataset.scale = 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "filters", "outcome"),
+    [
+        ("stall", [("ignore", Warning)], "shown"),
+        ("repeats", [("ignore", UserWarning)], "shown"),
+        ("cores", [("ignore", Warning)], "hidden"),
+        ("stall", [("ignore", StokerWarning)], "hidden"),
+        ("stall", [("ignore", StokerWarning), ("ignore", Warning)], "hidden"),
+        ("stall", [("error", StokerWarning), ("ignore", Warning)], "raised"),
+    ],
+)
+def test_only_a_filter_that_names_stoker_hides_a_fault(kind, filters, outcome, capsys):
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        for action, category in filters:
+            warnings.simplefilter(action, category)
+        try:
+            errors.warn("It is stuck.", kind)
+            found = "shown" if "It is stuck." in capsys.readouterr().err else "hidden"
+        except StokerWarning:
+            found = "raised"
+    assert found == outcome
 
 
 def test_an_attribute_changed_under_workers_that_start_anew():

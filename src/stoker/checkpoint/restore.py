@@ -264,7 +264,7 @@ def caveats(checkpoint: Checkpoint, spec: FetchSpec) -> list[str]:
             "are. Save and load the rest yourself."
         ]
     with graph.best_effort():
-        if spec.audit and cursors.steps_through_something(DatasetAnalysis(spec)):
+        if spec.audit and any(cursors.through_records(DatasetAnalysis(spec))):
             return [
                 '__getitem__ takes "the next record" whatever its index, and a checkpoint cannot '
                 "bring that cursor back: records will be repeated. Read the record that the "

@@ -18,8 +18,7 @@ from stoker.engine.progress import EpochProgress
 from stoker.errors import warn
 from stoker.fetch import stateful
 from stoker.fetch.spec import FetchSpec
-from stoker.inspect import generators
-from stoker.safety.analysis import DatasetAnalysis
+from stoker.inspect import discovery
 from stoker.system.throttle import Throttle
 from stoker.transport import packing
 
@@ -44,7 +43,7 @@ class Checkpointer:
     _epochs_at_load = 0
     _seed_at_load = 0
     _peeks = 0
-    _generators: generators.OwnGenerators | None = None
+    _generators: discovery.OwnGenerators | None = None
     _walk_throttle: Throttle | None = None
 
     def __init__(self) -> None:
@@ -165,8 +164,8 @@ class Checkpointer:
         # Samples may make more at any time, but a large dataset is not walked for every batch.
         if self._generators is None or throttle.is_due:
             began = time.thread_time()
-            analysis = DatasetAnalysis(spec, loads_here=not workers)
-            self._generators = generators.OwnGenerators(analysis.nodes)
+            nodes = discovery.walk(spec, loads_here=not workers, whole=True)
+            self._generators = discovery.OwnGenerators(nodes)
             if self.progress is not None and self.progress.batches:
                 throttle.spent(time.thread_time() - began)
         return dict(self._generators.now())
@@ -208,7 +207,9 @@ class Checkpointer:
             sampler.core._use_up(checkpoint.mid_epoch.shard_plan.epoch)
         sampler.set_rng_states(checkpoint.rng_states)
         if checkpoint.dataset_generators:
-            generators.put_back(DatasetAnalysis(config.spec).nodes, checkpoint.dataset_generators)
+            discovery.put_back(
+                discovery.walk(config.spec, whole=True), checkpoint.dataset_generators
+            )
         self.progress = self._outer = self._generators = self._counters_at_peek = None
         self.plan = plan
         self.has_loaded = True

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 
 from torch.utils.data import DistributedSampler
 
 from stoker.checkpoint.sampler_state import SamplerInfo
-from stoker.engine.config import LoaderConfig
 from stoker.engine.index_stream import IndexStream
 from stoker.engine.loader_state import LoaderState, Warnings
 from stoker.errors import Kind, show
 from stoker.fetch.spec import Dropped, FetchSpec
 from stoker.inspect.length import known_length
-from stoker.safety.changes import Fingerprint
-from stoker.safety.monitor import WorkerReport
-from stoker.safety.rules import SPLIT_BY_WORKER
 from stoker.samplers import ranks
 from stoker.samplers.base import RankSampler
-from stoker.scheduling.repeats import Repeats
 from stoker.scheduling.request import BatchRequest
 
 STATE_WITHOUT_POSITION: tuple[Kind, str] = (
@@ -97,8 +91,6 @@ def check_shuffle(sampler: SamplerInfo, indices: IndexStream, state: LoaderState
 
     Returns what to remember if this epoch runs to its end. A peek proves nothing.
     """
-    if sampler.is_plain:
-        return None
     splitting = (one for one in reversed(sampler.chain) if isinstance(one, DistributedSampler))
     found = next(splitting, None)
     if isinstance(found, RankSampler):  # it moves on by itself
@@ -148,100 +140,3 @@ def warn_of_other_order(warnings: Warnings) -> None:
         "this epoch may be lost or repeated. Give it the same seed, or state_dict() and "
         "load_state_dict(state) methods that save and restore its order and position.",
     )
-
-
-_SPLIT_THE_STREAM = (
-    "Split by worker in __iter__: with info = torch.utils.data.get_worker_info(), take "
-    "itertools.islice(records, info.id, None, info.num_workers), or a share of the files."
-)
-
-
-class WorkerChecks:
-    """Compares what the workers of one pool report about themselves."""
-
-    def __init__(
-        self, config: LoaderConfig, workers: int, warnings: list[tuple[Kind, str]]
-    ) -> None:
-        self._spec, self._workers, self._warnings = config.spec, workers, warnings
-        self._fingerprint = Fingerprint(config.spec.dataset) if config.persistent else None
-        self._given: set[str] = set()
-        self._repeats = Repeats(workers)
-        self._streams: dict[tuple[str, int], int] = {}
-        self._cores: dict[int, frozenset[int]] = {}
-
-    def add(self, worker: int, evidence: WorkerReport, *, ended: bool) -> None:
-        for name, marks in evidence.streams.items():
-            if any(self._streams.setdefault((name, mark), worker) != worker for mark in marks):
-                self._warn(
-                    "generator",
-                    f"{name} makes the same random draws in every worker, because each has a copy "
-                    "of it in the same state. Draw from stoker.rng(), pass schedule='sample', or "
-                    "seed it in worker_init_fn from torch.utils.data.get_worker_info().seed "
-                    "(for albumentations, with set_random_seed).",
-                )
-        if worker >= self._workers:  # it joined later
-            return
-        repeats = self._repeats.add(worker, evidence.digests, splits=evidence.splits, ended=ended)
-        # Without a stream, equal samples are what equal draws were bound to give.
-        if repeats and (self._spec.is_iterable or "generator" not in self._given):
-            self._warn_of_repeats()
-        if evidence.common_cursor is not None and self._workers > 1:
-            self._warn(
-                "repeats",
-                f"Each worker's copy of {evidence.common_cursor} starts at the first record, so "
-                f"records are repeated {self._workers} times in an epoch. {SPLIT_BY_WORKER}",
-            )
-        elif evidence.has_cursor and self._spec.by_sample and self._workers > 1:
-            self._warn(
-                "cursor",
-                '__getitem__ takes "the next record" whatever its index, but schedule="sample" '
-                "gives workers unequal shares, so records may be lost or repeated. Pass "
-                'schedule="batch", or read the record that the index names.',
-            )
-        if evidence.cores is not None:
-            self._cores[worker] = evidence.cores
-            self._check_cores()
-
-    def _warn_of_repeats(self) -> None:
-        if self._spec.is_iterable:
-            cause, fix = "the iterable dataset does not split itself", _SPLIT_THE_STREAM
-        else:
-            cause, fix = "__getitem__ ignores its index", SPLIT_BY_WORKER
-        self._warn(
-            "repeats",
-            f"All {self._workers} workers give the same samples, so each is repeated "
-            f"{self._workers} times in an epoch: {cause}. {fix}",
-        )
-
-    def _check_cores(self) -> None:
-        cores = frozenset().union(*self._cores.values())
-        confined = len(cores) == 1 < (os.cpu_count() or 1)
-        if confined and 1 < self._workers == len(self._cores):
-            self._warn(
-                "cores",
-                f"All {self._workers} workers are confined to one core (CPU {min(cores)}), so they "
-                "take turns. Look for taskset, OMP_PROC_BIND or KMP_AFFINITY, or widen their "
-                "affinity in worker_init_fn: os.sched_setaffinity(0, range(os.cpu_count())).",
-            )
-
-    def _warn(self, kind: Kind, message: str) -> None:
-        self._given.add(kind)
-        self._warnings.append((kind, message))
-
-    def check_length(self, consumed: list[int], length_told: int | None) -> None:
-        length = known_length(self._spec.dataset, length_told)
-        if length and len(consumed) > 1 and set(consumed) == {length} and not self._repeats.splits:
-            self._warn(
-                "repeats",
-                f"Each worker gave all {length} samples of len(dataset), so "
-                f"they are probably repeated {len(consumed)} times. {_SPLIT_THE_STREAM}",
-            )
-        if message := short_of_length(self._spec, sum(consumed), length):
-            self._warn("short", message)
-
-    def check_unchanged(self) -> None:
-        if self._fingerprint and (path := self._fingerprint.changed_attribute()):
-            self._warn(
-                "stale",
-                f"{path} has changed, but persistent workers keep the copy that they started with.",
-            )

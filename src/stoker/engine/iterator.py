@@ -222,7 +222,7 @@ class LoaderIterator(TorchAttributes):
     def _new_progress(self, indices: IndexStream, base_seed: int) -> EpochProgress:
         config, state = self._config, self._state
         indices.seed = seeds.epoch_seed(base_seed, state.epochs, *config.ranks)
-        if config.spec.has_peers:
+        if config.spec.has_peers and config.spec.audit:
             checks.check_split(config.sampler, state.warnings)
         self._progress = EpochProgress(state.epochs, base_seed, indices)
         self._shuffle: object = None
@@ -283,9 +283,9 @@ class LoaderIterator(TorchAttributes):
             self._note_call(sys._getframe(2))
         if not self._yielded:
             assert self._progress is not None
-            self._shuffle = checks.check_shuffle(
-                self._config.sampler, self._progress.indices, state
-            )
+            if not self._config.sampler.is_plain and self._config.spec.audit:
+                indices = self._progress.indices
+                self._shuffle = checks.check_shuffle(self._config.sampler, indices, state)
             if self._is_resumed and _is_bare_next(sys._getframe(2)):
                 state.checkpointer.note_peek(self._config.sampler)
         elif self._is_resumed:

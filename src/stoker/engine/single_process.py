@@ -21,8 +21,7 @@ from stoker.fetch.iterable import IterableFetcher
 from stoker.fetch.map_style import MapFetcher
 from stoker.fetch.spec import EndOfStream
 from stoker.fetch.worker_status import PHASE, TASK, Phase
-from stoker.inspect import generators
-from stoker.safety import provisions
+from stoker.inspect import discovery
 from stoker.safety.analysis import DatasetAnalysis
 from stoker.scheduling.request import BatchRequest
 from stoker.system import memory
@@ -53,20 +52,20 @@ class SingleProcessIter:
         self._stage = stage
         self._checkpoint = checkpoint
         self._status = worker_status.private_status()
-        self._rng_guard: provisions.RngGuard | None = None
+        self._rng_guard: discovery.RngGuard | None = None
         self._errors: ErrorCounter | None = None
         context = FetchContext(self._status, "in the training process")
         context.event_loops = state.resources.event_loops
         context.first_threads = state.metrics.threads
         if spec.caps_native_threads and not tensor_dataset.applies_to(spec):
-            context.prepare_thread = provisions.copy_builder(spec)
+            context.prepare_thread = discovery.copy_builder(spec)
             if spec.by_sample:
                 context.prepare_thread()
                 analysis = DatasetAnalysis(spec, loads_here=True)
-                context.seeder = provisions.make_seeder(analysis)
-                self._rng_guard = provisions.RngGuard(analysis)
+                context.seeder = analysis.make_seeder()
+                self._rng_guard = discovery.RngGuard(analysis.nodes)
         if spec.is_iterable:
-            own = generators.own_generators(DatasetAnalysis(spec, loads_here=True).nodes)
+            own = discovery.own_generators(discovery.walk(spec, loads_here=True))
             self._rng_tracker = rng_state.RngTracker(own)
             context.generators = self._rng_tracker.generators
         if spec.threads != 1:
@@ -103,9 +102,9 @@ class SingleProcessIter:
             fetcher.resume(saved[0].stream, self._rng_tracker.changes())
             # Those that the dataset has made anew on its way to the checkpoint.
             known = set(map(id, self._rng_tracker.generators().values()))
-            nodes = DatasetAnalysis(self._spec, loads_here=True).nodes
+            nodes = discovery.walk(self._spec, loads_here=True, whole=True)
             new = [n for n in nodes if id(n.value) not in known and rng_state.is_generator(n.value)]
-            generators.put_back(new, checkpoint.dataset_generators)
+            discovery.put_back(new, checkpoint.dataset_generators)
             return
         last = checkpointer.progress
         earlier = saved or (last.worker_states if last is not None and not last.workers else [])

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from stoker.checkpoint import restore
 from stoker.checkpoint.state import Checkpoint
 from stoker.compat import torch_private
+from stoker.engine import worker_checks
 from stoker.engine.autoscale import Autoscaler
-from stoker.engine.checks import WorkerChecks
 from stoker.engine.config import LoaderConfig
 from stoker.engine.index_stream import IndexStream
 from stoker.engine.loader_state import LoaderState
@@ -21,7 +21,9 @@ from stoker.pool import launch
 from stoker.pool.pool import WorkerPool
 from stoker.pool.supervisor import Limits, Supervisor
 from stoker.safety import audit
-from stoker.safety.rules import BUILD_PER_WORKER
+from stoker.safety.advice import BUILD_PER_WORKER
+from stoker.safety.analysis import DatasetAnalysis
+from stoker.safety.changes import DatasetSnapshot
 from stoker.scheduling.policies import MAX_LOOK_AHEAD, RoundRobin, SplitBatches
 from stoker.scheduling.scheduler import Scheduler
 from stoker.scheduling.start_policy import Hazard, StartPlan, StartPolicy
@@ -42,7 +44,7 @@ def start_workers(
 ) -> RunningPool | None:
     """None if loading is to happen in the training process after all."""
     spec, history = config.spec, state.start_history
-    workers = max_workers = config.workers
+    workers = config.workers
     if config.scales:
         if tensor_dataset.applies_to(spec):  # indexing a batch is quicker than asking for it
             state.metrics.started(0, "none", "A TensorDataset is faster without workers.")
@@ -51,10 +53,12 @@ def start_workers(
             workers, threads_adapt=spec.threads == "auto"
         )
         workers = state.autotuner.workers
-        max_workers = MAX_WORKERS
     policy = launch.start_policy(spec, config.multiprocessing_context)
     while True:
-        found = audit.inspect(spec, max_workers, forking=policy.method(history) == "fork")
+        analysis = DatasetAnalysis(spec) if spec.audit else None
+        found = _audit(config, analysis, policy.method(history))
+        for what in found.unchecked:
+            state.warnings.warn_once(*worker_checks.unchecked(what))
         plan = policy.plan(workers, found.hazard, history)
         if plan.hazard is not None:
             _warn_of_fewer(plan, plan.hazard, state)
@@ -62,10 +66,52 @@ def start_workers(
             state.metrics.started(0, plan.method, plan.reason)
             return None
         try:
-            return RunningPool(config, state, policy, plan, found, base_seed, checkpoint)
+            running = RunningPool(config, state, policy, plan, found, base_seed, checkpoint)
         except Unpicklable as error:
             _learn_from(error, policy, plan, state)
+        else:
+            running.late_starts.snapshot = None if analysis is None else DatasetSnapshot(analysis)
+            return running
         # The next attempt is outside the handler, or a forked worker's errors would chain to it.
+
+
+def _audit(config: LoaderConfig, analysis: DatasetAnalysis | None, method: str) -> audit.Audit:
+    if analysis is None:
+        return audit.Audit()
+    return audit.inspect(
+        analysis,
+        MAX_WORKERS if config.scales else config.workers,
+        forking=method == "fork",
+        persistent=config.persistent,
+        batch_size=config.sampler.batch_size,
+    )
+
+
+class _LateStarts:
+    """The check that a worker which starts after the others gets the dataset as they have it."""
+
+    def __init__(self, config: LoaderConfig, warnings: list[tuple[Kind, str]]) -> None:
+        self._config = config
+        self._warnings = warnings
+        self.snapshot: DatasetSnapshot | None = None
+
+    def changed(self) -> str | None:
+        return None if self.snapshot is None else self.snapshot.changed()
+
+    def may_add_worker(self) -> bool:
+        return self.changed() is None
+
+    def prepare(self, method: str) -> audit.Audit:
+        """For a worker that has to start, changed or not."""
+        if path := self.changed():
+            message = (
+                f"{path} has changed since the workers started. A worker that replaces another "
+                "loads with the new value, and the others with the old. Change it between epochs, "
+                "and call loader.close() afterwards if the workers are persistent."
+            )
+            self._warnings.append(("stale", message))
+        spec = self._config.spec
+        return _audit(self._config, DatasetAnalysis(spec) if spec.audit else None, method)
 
 
 def _warn_of_fewer(plan: StartPlan, hazard: Hazard, state: LoaderState) -> None:
@@ -76,7 +122,7 @@ def _warn_of_fewer(plan: StartPlan, hazard: Hazard, state: LoaderState) -> None:
             f"Loading in the training process, as with num_workers=0: {hazard.problem.rstrip('.')}."
             "\nThere is no worker info there, and worker_init_fn and timeout do not apply."
         )
-    state.warnings.warn_once("fewer", f"{message}\nFix: {hazard.fix}")
+    state.warnings.warn_once("fewer", f"{message}\nFix: {hazard.fix}".rstrip())
 
 
 def _learn_from(
@@ -130,17 +176,20 @@ class RunningPool:
             max_batches=max_batches,
         )
 
+        self.late_starts = _LateStarts(config, self.warnings)
         self._launcher = launch.WorkerLauncher(
-            spec, start_policy, history, found, _actors(spec, state)
+            spec, start_policy, history, found, _actors(spec, state), self.late_starts.prepare
         )
         self.pool = WorkerPool(
             spec, self._launcher, state.resources.borrow_slabs(), config.stall_warning
         )
         model = WorkerSetup(0, plan.workers, base_seed, threads=state.metrics.threads)
+        compares = plan.workers > 1 and (spec.is_iterable or not history.samples_are_compared)
         saved = [] if spec.by_sample else restore.worker_states(checkpoint, plan.workers)
         setups = [
             model._replace(
                 id=worker,
+                compares_samples=compares,
                 state=saved[worker] if saved else WorkerState(),
                 resumes_stream=bool(saved) and spec.is_iterable,
             )
@@ -158,11 +207,16 @@ class RunningPool:
             has_helper_threads=found.has_helper_threads,
             on_fault=state.warnings.note_fault,
         )
-        self.checks = WorkerChecks(config, plan.workers, self.warnings)
+        self.checks = worker_checks.WorkerChecks(spec, plan.workers, self.warnings)
         self.autoscaler = None
         if state.autotuner is not None and config.scales and plan.hazard is None:
             self.autoscaler = Autoscaler(
-                state.autotuner, self.pool, self.scheduler, state.metrics, model, lambda: True
+                state.autotuner,
+                self.pool,
+                self.scheduler,
+                state.metrics,
+                model,
+                self.late_starts.may_add_worker,
             )
         for repair in found.repairs:
             if repair.what:
@@ -170,9 +224,13 @@ class RunningPool:
 
     def start_epoch(self, indices: IndexStream, *, is_first: bool) -> None:
         self.supervisor.pass_number = indices.pass_number
-        if not is_first:
-            self.checks.check_unchanged()
-            self.give_warnings()
+        may_warn = not is_first and not self._state.warnings.has_warned("stale")
+        if may_warn and (path := self.late_starts.changed()):
+            self._state.warnings.warn(
+                "stale",
+                f"{path} has changed, but persistent workers keep the copy that they started "
+                "with. Call loader.close() after the change, so that new workers start.",
+            )
 
     def book_restarts(self) -> bool:
         """Bring stats() up to date with what the supervisor has done. False if that is nothing."""
@@ -188,6 +246,7 @@ class RunningPool:
         return restarts > 0
 
     def give_warnings(self) -> None:
+        self._state.start_history.samples_are_compared |= self.checks.has_compared_samples
         while self.warnings:
             kind, message = self.warnings.pop(0)
             is_recurring = kind in ("stall", "restart")

@@ -49,7 +49,7 @@ class FetchContext:
     open_batch: OpenBatch | None = None
     seeder: Seeder | None = None
     prepare_thread: Callable[[], object] = object
-    observe: Callable[[Any], object] = id  # shown the samples before collate_fn can change them
+    observe: Callable[[Any, Any], object] | None = None  # gets keys and samples, before collate_fn
     event_loops: EventLoops | None = None  # to keep between iterators
     first_threads: int = 1  # where "auto" starts
     generators: Callable[[], dict[str, Any]] = rng_state.global_generators  # with its own
@@ -125,7 +125,8 @@ class Fetcher:
     def _collate(self, request: BatchRequest) -> Any:
         self._status[PHASE] = Phase.COLLATE
         spec = self._spec
-        self._context.observe(self.samples)
+        if self._context.observe is not None and not request.gathered:
+            self._context.observe(self.keys, self.samples)
         began = time.monotonic()
         try:
             if isinstance(self._rows, InPlaceCollator):

@@ -74,7 +74,7 @@ class IterableFetcher(Fetcher):
     def _take_first(self, stream: Any) -> Any:
         generators = self._context.generators()
         before = {name: rng_state.get_state(found) for name, found in generators.items()}
-        marks = rng_state.marks(generators)
+        fingerprints = rng_state.fingerprints(generators)
         try:
             sample = next(stream)
         except StopIteration:
@@ -82,8 +82,12 @@ class IterableFetcher(Fetcher):
                 rng_state.set_states(generators, before)
             raise
         if not self.consumed:
-            self._shufflers = {name: before[name] for name in rng_state.moved(generators, marks)}
-        self._after_first = rng_state.marks({name: generators[name] for name in self._shufflers})
+            self._shufflers = {
+                name: before[name] for name in rng_state.moved(generators, fingerprints)
+            }
+        self._after_first = rng_state.fingerprints(
+            {name: generators[name] for name in self._shufflers}
+        )
         return sample
 
     def resume(self, position: StreamPosition, rng_states: dict[str, Any]) -> None:

@@ -99,6 +99,9 @@ class MapFetcher(Fetcher):
         if request.part is None:  # stacking is exact, so it may use every core
             return self._collate(request)
         writer = self._rows if isinstance(self._rows, PartWriter) else None
+        if self._context.observe is not None:
+            samples = self.samples if writer is None else writer.with_rows(self.samples)
+            self._context.observe(self.keys, samples)
         return Part(self.keys, self.samples, None if writer is None else writer.columns)
 
     def _native_cap(self) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,7 @@ anything else is irregular, the batch is loaded again whole, for torch's own res
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ class Part(NamedTuple):
 def _map_fields(value: Any, change: Callable[[Any, Path], Any], path: Path = ()) -> Any:
     """Rebuilds the containers, which the dataset may still hold."""
     kind = type(value)
-    if kind is torch.Tensor or kind is np.ndarray:
+    if kind is torch.Tensor or kind is np.ndarray or kind is _Row:
         return change(value, path)
     if issubclass(kind, torch.Tensor):
         alias = rows.image_as_plain(value)
@@ -84,6 +84,15 @@ class PartWriter:
         if self._targets:
             samples[index] = _map_fields(samples[index], lambda v, path: self._write(v, path, row))
         return bool(self._targets)
+
+    def with_rows(self, samples: list[Any]) -> Iterator[Any]:
+        """The samples, each with its large fields back in it."""
+        columns = dict(self._targets.values())
+
+        def restore(value: Any, _: Path) -> Any:
+            return columns[value.column][value.row] if type(value) is _Row else value
+
+        return (_map_fields(sample, restore) for sample in samples)
 
     def _lay_out(self, sample: Any) -> None:
         columns: list[Column] = []

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
+import itertools
+import operator
 import random
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +29,16 @@ _INSTANCES: tuple[Any, ...] = (
     torch.default_generator,
 )
 _words_without_normal: list[bytes] = []
+
+
+class _RawPythonState(NamedTuple):
+    """A state of Python's generator that is quick to take and to send, unlike 625 integers."""
+
+    memory: bytes
+    gauss_next: float | None
+
+    def exported(self) -> tuple[Any, ...]:
+        return random.Random.VERSION, rng_memory.python_words(self.memory), self.gauss_next
 
 
 def draw_base_seed(generator: torch.Generator | None) -> int:
@@ -80,7 +94,7 @@ def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif generator is random or isinstance(generator, random.Random):
-        generator.setstate(state)
+        generator.setstate(state.exported() if type(state) is _RawPythonState else state)
     elif generator is np.random or isinstance(generator, np.random.RandomState):
         generator.set_state(_thaw(state))
         _words_without_normal.clear()
@@ -113,7 +127,11 @@ def clone(generator: Any) -> Any:
 
 
 def portable(states: dict[str, Any]) -> dict[str, Any]:
-    return states
+    """The states of `RngTracker` in the form that a checkpoint stores."""
+    return {
+        name: state.exported() if type(state) is _RawPythonState else state
+        for name, state in states.items()
+    }
 
 
 def set_states(generators: dict[str, Any], states: dict[str, Any]) -> None:
@@ -121,13 +139,15 @@ def set_states(generators: dict[str, Any], states: dict[str, Any]) -> None:
         set_state(generators[name], states[name])
 
 
-def marks(generators: dict[str, Any]) -> dict[str, object]:
-    return {name: mark(generator) for name, generator in generators.items()}
+def fingerprints(generators: dict[str, Any]) -> dict[str, object]:
+    return {name: fingerprint(generator) for name, generator in generators.items()}
 
 
 def moved(generators: dict[str, Any], since: dict[str, object]) -> set[str]:
     return {
-        name for name in since.keys() & generators.keys() if mark(generators[name]) != since[name]
+        name
+        for name in since.keys() & generators.keys()
+        if fingerprint(generators[name]) != since[name]
     }
 
 
@@ -140,7 +160,7 @@ def set_global_states(states: dict[str, Any]) -> None:
         set_state(generator, states[name])
 
 
-def mark(generator: Any) -> object:
+def fingerprint(generator: Any) -> object:
     """Changes whenever the generator draws. Raw bytes, where exporting the state is slow."""
     if generator is np.random and rng_memory.NUMPY_IS_READABLE:
         bits = np.random.get_bit_generator()
@@ -157,13 +177,40 @@ def mark(generator: Any) -> object:
     return get_state(generator)
 
 
+def _is_raw_python(generator: Any) -> bool:
+    return rng_memory.PYTHON_IS_READABLE and (
+        generator is random or type(generator) is random.Random
+    )
+
+
+def _quick_state(generator: Any) -> Any:
+    if not _is_raw_python(generator):
+        return get_state(generator)
+    instance = _INSTANCES[0] if generator is random else generator
+    return _RawPythonState(rng_memory.python_bytes(instance), instance.gauss_next)
+
+
+def _fingerprinter(generator: Any) -> Callable[[], object]:
+    """Like `fingerprint`, for one that is asked after every batch, perhaps among hundreds."""
+    if _is_raw_python(generator):
+        instance = _INSTANCES[0] if generator is random else generator
+        head = rng_memory.python_head(instance).tobytes
+        return lambda: (head(), instance.gauss_next)
+    is_modern = type(generator) is np.random.Generator
+    if is_modern and (view := rng_memory.numpy_view(generator.bit_generator)) is not None:
+        return view.tobytes
+    return functools.partial(fingerprint, generator)
+
+
 class RngTracker:
-    """Keeps the state of the global generators and of the dataset's `own`, which may grow."""
+    """A watch on the global generators and on the dataset's `own`, which may grow or change."""
 
     def __init__(self, own: dict[str, Any]) -> None:
         self._own = own
         self._states: dict[str, Any] = {}
-        self._marks: dict[str, object] = {}
+        self._watched: dict[str, Any] = {}
+        self._fingerprinters: list[Callable[[], object]] = []
+        self._fingerprints: list[object] = []
 
     def generators(self) -> dict[str, Any]:
         return {**global_generators(), **self._own}
@@ -171,18 +218,40 @@ class RngTracker:
     def restore(self, states: dict[str, Any]) -> None:
         set_states(self.generators(), states)
 
+    def moved(self) -> list[str]:
+        """The names of those that have moved, or are new, since the last call."""
+        if (generators := self.generators()) != self._watched:
+            self._watch(generators)
+        before = self._fingerprints
+        now = self._fingerprints = [take() for take in self._fingerprinters]
+        return list(itertools.compress(generators, map(operator.ne, now, before)))
+
+    def _watch(self, generators: dict[str, Any]) -> None:
+        pairs = zip(self._fingerprinters, self._fingerprints, strict=True)
+        known = dict(zip(self._watched, pairs, strict=True))
+        entries = [
+            known[name] if self._watched.get(name) is found else (_fingerprinter(found), None)
+            for name, found in generators.items()
+        ]
+        self._watched = generators
+        self._fingerprinters = [take for take, _ in entries]
+        self._fingerprints = [taken for _, taken in entries]
+
     def changes(self) -> dict[str, Any]:
-        """The states of those that have moved since the last call."""
-        changed: dict[str, Any] = {}
-        for name, generator in self.generators().items():
-            current = mark(generator)
-            if current != self._marks.get(name):
-                self._marks[name], changed[name] = current, get_state(generator)
+        """The states of those that have `moved`."""
+        changed = {name: _quick_state(self._watched[name]) for name in self.moved()}
         self._states.update(changed)
         return changed
 
+    def keep_states(self) -> None:
+        """Remember every state as it is now, for `rewind`."""
+        self._states = {name: _quick_state(found) for name, found in self.generators().items()}
+
     def rewind(self) -> None:
-        """Put back what `changes` last saw."""
-        for name, generator in self.generators().items():
-            if mark(generator) != self._marks.get(name):
-                set_state(generator, self._states[name])
+        """Put back what `changes` or `keep_states` last saw."""
+        before = self._fingerprints
+        for name in self.moved():
+            if name in self._states:
+                set_state(self._watched[name], self._states[name])
+        if len(before) == len(self._fingerprints):
+            self._fingerprints = before

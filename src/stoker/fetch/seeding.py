@@ -79,7 +79,7 @@ class Seeder:
         watchable = [name for name, found in self._generators.items() if _can_watch(found)]
         self._unused = set(watchable if may_skip else ())
         self._to_watch = _SAMPLES_WATCHED if may_skip else 0
-        self._marks: dict[str, object] = {}
+        self._fingerprints: dict[str, object] = {}
         self._durations: list[float] = []
         self._sample_began = 0.0
 
@@ -88,18 +88,18 @@ class Seeder:
         return not self._active
 
     def seed_all(self, seed: int) -> None:
-        self._marks = {}
+        self._fingerprints = {}
         for reseed in self._all.values():
             reseed(seed)
 
     def begin_run(self) -> None:
-        self._marks = {} if self._to_watch else self._take_marks()
+        self._fingerprints = {} if self._to_watch else self._take_fingerprints()
 
     def before_sample(self, seed: int) -> None:
         for reseed in self._active:
             reseed(seed)
         if self._to_watch:
-            self._marks, self._sample_began = self._take_marks(), time.thread_time()
+            self._fingerprints, self._sample_began = self._take_fingerprints(), time.thread_time()
 
     def after_sample(self) -> None:
         if self._to_watch:
@@ -110,7 +110,7 @@ class Seeder:
                 if sorted(self._durations)[len(self._durations) // 2] > _CHEAP_SAMPLE:
                     self._unused.clear()
                 self._choose()
-                self._marks = self._take_marks()
+                self._fingerprints = self._take_fingerprints()
 
     def went_unseeded(self) -> bool:
         look_again, self._look_again = self._look_again, None
@@ -127,12 +127,16 @@ class Seeder:
         skipped = () if self._to_watch else self._unused
         self._active = [reseed for name, reseed in self._all.items() if name not in skipped]
 
-    def _take_marks(self) -> dict[str, object]:
-        return {name: rng_state.mark(self._generators[name]) for name in self._unused}
+    def _take_fingerprints(self) -> dict[str, object]:
+        return {name: rng_state.fingerprint(self._generators[name]) for name in self._unused}
 
     def _moved(self) -> set[str]:
-        marks = self._marks.items()
-        return {name for name, mark in marks if mark != rng_state.mark(self._generators[name])}
+        fingerprints = self._fingerprints.items()
+        return {
+            name
+            for name, fingerprint in fingerprints
+            if fingerprint != rng_state.fingerprint(self._generators[name])
+        }
 
 
 def _can_watch(generator: Any) -> bool:

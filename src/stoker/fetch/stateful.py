@@ -73,13 +73,13 @@ def reopen(
 
     A generator function runs only at the first next(), and may then shuffle by one of them.
     """
-    before = rng_state.marks(generators)
+    before = rng_state.fingerprints(generators)
     load(source, saved.own)
-    its_own, before = rng_state.moved(generators, before), rng_state.marks(generators)
+    its_own, before = rng_state.moved(generators, before), rng_state.fingerprints(generators)
     iterator: Iterator[Any] = iter(source)
     its_own, before = (
         its_own - rng_state.moved(generators, before),
-        rng_state.marks(generators),
+        rng_state.fingerprints(generators),
     )
     load(iterator, saved.iterator)
     return iterator, its_own | rng_state.moved(generators, before)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 PHASE, TASK, POSITION, STOP, SPARES_SIGTERM, HELPER_THREAD, ALARM, SLOTS = range(8)
 MILLICORES = 8  # a worker's share of the cores while their number changes; otherwise 0
-# When samples load at once, each lane has two cells: its position plus one, and its thread.
-FIRST_SLOT = 9
+# The inode of an inherited connection that the worker has read from, and its ConnectionUse.
+CONNECTION, CONNECTION_USE = 9, 10
+SOCKETS = 11  # that the worker had open before it ran any of the user's code
+# When samples load at once, each slot has two fields: its position plus one, and its thread.
+FIRST_SLOT = 12
 MAX_SLOTS = 1024
 STATUS_FIELDS = FIRST_SLOT + 2 * MAX_SLOTS
 

@@ -11,19 +11,25 @@ import os
 import sys
 import threading
 import types
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from stoker.errors import show
+from stoker.errors import log, show
 from stoker.fetch.copies import PerThreadCopies
 
 # Bounds the work, at some 2 us a step. A count and not a time, so that every walk finds the same.
 _MAX_STEPS = 12_000
+# A walk of more steps than the first is worth shortening, by skipping parts as large as the others.
+_MIN_STEPS_TO_SHORTEN = 300
+_MIN_STEPS_TO_SKIP = 150
+_MIN_STEPS_TO_SKIP_IN_CODE = 20
+MAX_OF_A_CLASS = 4  # the parts of a ConcatDataset mostly behave alike
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _FEW = 8  # a container no longer than this is always read whole
 _SHORT = 64
@@ -35,7 +41,9 @@ _ATOM_IDS = frozenset(map(id, ATOMS))  # a metaclass can make its classes unhash
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _DATA = (types.ModuleType, np.ndarray, np.generic, torch.Tensor, PurePath, logging.Logger)
 _MEMOISED = type(functools.cache(id))
-_SIGNS_OF_LIFE = ("close", "release", "shutdown", "random", "manual_seed", "__next__", "__call__")
+# Methods that tell a handle, an iterator or a random generator from data.
+_STATEFUL_METHODS = ("close", "release", "shutdown", "random", "manual_seed", "__next__")
+_STATEFUL_TYPES = (PerThreadCopies, threading.Thread, np.random.BitGenerator)
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "numpy", "pandas", "scipy", "PIL", "pyarrow", "h5py"),
     *("datasets", "transformers", "albumentations", "pydantic", "lightning", "pytorch_lightning"),
@@ -45,6 +53,8 @@ _LIBRARIES = sys.stdlib_module_names | {
 
 
 class Node(NamedTuple):
+    """An object that the walk has reached, and the way to it."""
+
     value: Any
     parent: Node | None
     step: str | tuple[Any]  # ".attribute", (key,), or the name of a root or a variable
@@ -54,7 +64,9 @@ class Node(NamedTuple):
     def path(self) -> str:
         steps = []
         for node in (self, *self.ancestors()):
-            steps.append(f"[{show(node.step[0])}]" if isinstance(node.step, tuple) else node.step)
+            steps.append(
+                f"[{_show_key(node.step[0])}]" if isinstance(node.step, tuple) else node.step
+            )
             if not steps[-1].startswith((".", "[")):
                 break
         return "".join(reversed(steps)).replace("._copies.copy", "")
@@ -66,9 +78,17 @@ class Node(NamedTuple):
             node = node.parent
 
 
-def best_effort() -> contextlib.suppress:
+def _show_key(key: Any) -> str:
+    return str(key) if type(key) is int and abs(key) < 1 << 64 else show(key)
+
+
+@contextlib.contextmanager
+def best_effort() -> Iterator[None]:
     """Objects are endlessly odd, and a look at one must never be what stops a loader."""
-    return contextlib.suppress(Exception)
+    try:
+        yield
+    except Exception:
+        log.debug("An object could not be inspected.", exc_info=True)
 
 
 def is_atom(value: object) -> bool:
@@ -77,7 +97,10 @@ def is_atom(value: object) -> bool:
 
 def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     """isinstance that does not ask a proxy for its __class__."""
-    return issubclass(type(value), kinds)
+    try:
+        return issubclass(type(value), kinds)
+    except TypeError:  # an abstract class hashes the other, which its metaclass may refuse
+        return False
 
 
 def package_of(definition: Any) -> str:
@@ -92,6 +115,16 @@ def is_users(definition: Any) -> bool:
 def is_users_module(value: Any) -> bool:
     """Of modules, only those that are not installed: any other may be of any size."""
     return is_a(value, types.ModuleType) and not _is_installed(value)
+
+
+def is_installed(definition: Any) -> bool:
+    """Whether a class or function comes from Python or from any installed package."""
+    return _is_installed_package(package_of(definition))
+
+
+@functools.cache
+def _is_installed_package(package: str) -> bool:
+    return package in sys.modules and package != "__main__" and _is_installed(sys.modules[package])
 
 
 @functools.cache
@@ -156,35 +189,131 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def walk(roots: dict[str, Any], *, with_copies: bool = False) -> list[Node]:
-    """The objects reached, nearest first, once each. Plain data is left out."""
+def walk(roots: dict[str, Any], *, with_copies: bool = False, whole: bool = False) -> list[Node]:
+    """The objects reached, nearest first, once each. Plain data is left out.
+
+    A large part that had nothing stateful in it, such as a model, is not entered again by later
+    walks of the same dataset, unless they are `whole`.
+    """
     nodes = [Node(v, None, name, name == "dataset") for name, v in roots.items() if v is not None]
     seen = {id(node.value) for node in nodes}
     explorer = _Explorer(with_copies)
+    known = _NOTHING_KNOWN if whole else _shortcuts.get(id(roots["dataset"]), _NOTHING_KNOWN)
+    costs: list[int] = []  # the steps that each node took, for as far as the budget went
+    skipped_steps = 0
     for node in nodes:  # grows as it is read
+        before = explorer.steps
+        part = known.parts.get(id(node.value))
+        if part is not None and part.signature == _signature(node.value):
+            explorer.steps += part.steps  # so that every walk stops at the same place
+            skipped_steps += part.steps
+        else:
+            try:
+                _expand(node, explorer, nodes, seen)
+            except Exception:
+                log.debug("An object could not be inspected.", exc_info=True)
+        if explorer.steps > _MAX_STEPS:
+            break
+        costs.append(explorer.steps - before)
+    if explorer.steps - skipped_steps > _MIN_STEPS_TO_SHORTEN + 2 * known.other_steps and not whole:
         with best_effort():
-            for step, child in explorer.children(node.value):
-                explorer.steps += 1
-                if explorer.steps > _MAX_STEPS:
-                    return nodes
-                if id(child) not in seen and not _is_inert(child):
-                    seen.add(id(child))
-                    named = isinstance(step, str) and (step[0] != "." or step == ".__class__")
-                    nodes.append(Node(child, node, step, node.held and not named))
+            _remember_shortcuts(roots["dataset"], nodes, costs, explorer.steps)
     return nodes
 
 
+def _expand(node: Node, explorer: _Explorer, nodes: list[Node], seen: set[int]) -> None:
+    for step, child in explorer.children(node.value):
+        explorer.steps += 1
+        if explorer.steps > _MAX_STEPS:
+            return
+        if id(child) not in seen and not _is_inert(child):
+            seen.add(id(child))
+            named = isinstance(step, str) and (step[0] != "." or step == ".__class__")
+            nodes.append(Node(child, node, step, node.held and not named))
+
+
+class _Part(NamedTuple):
+    """An object with nothing stateful in it."""
+
+    signature: tuple[int, int]
+    steps: int
+
+
+class _Shortcuts(NamedTuple):
+    """The parts of one dataset that a walk may skip. It keeps no object alive."""
+
+    parts: dict[int, _Part]  # by id
+    other_steps: int
+    dataset: object = None  # a weak reference, whose callback forgets all this
+
+
+_NOTHING_KNOWN = _Shortcuts({}, 0)
+_shortcuts: dict[int, _Shortcuts] = {}  # by the dataset's id
+
+
+def _signature(value: Any) -> tuple[int, int]:
+    return id(type(value)), size(value) if is_a(value, CONTAINERS) else len(attributes(value))
+
+
+def _remember_shortcuts(dataset: Any, nodes: list[Node], costs: list[int], total: int) -> None:
+    if not type(dataset).__weakrefoffset__:
+        return
+    steps = Counter({id(node): cost for node, cost in zip(nodes, costs, strict=False)})
+    unfinished = set(map(id, nodes[len(costs) :]))
+    wanted = set(map(id, filter(_stateful_filter(), nodes)))
+    children = Counter(id(node.parent) for node in nodes)
+    for node in reversed(nodes):
+        steps[id(node.parent)] += steps[id(node)]
+        for found in (wanted, unfinished):
+            if id(node) in found:
+                found.add(id(node.parent))
+    parts = {}
+    for node in nodes:
+        if node.parent is not None and id(node) not in wanted and id(node.parent) in wanted:
+            is_large = steps[id(node)] > (
+                _MIN_STEPS_TO_SKIP if node.held else _MIN_STEPS_TO_SKIP_IN_CODE
+            )
+            if is_large or id(node) in unfinished or children[id(node.parent)] > _SHORT:
+                parts[id(node.value)] = _Part(_signature(node.value), steps[id(node)])
+    key = id(dataset)
+    reference = weakref.ref(dataset, functools.partial(_shortcuts.pop, key))
+    _shortcuts[key] = _Shortcuts(parts, total - sum(p.steps for p in parts.values()), reference)
+
+
+def _stateful_filter() -> Callable[[Node], bool]:
+    """A test for the nodes that every walk must find again."""
+    by_type: dict[int, bool] = {}
+    datasets = Counter[int]()
+
+    def is_stateful(node: Node) -> bool:
+        kind = type(node.value)
+        if id(kind) not in by_type:
+            names = (*_STATEFUL_METHODS, "set_random_seed")
+            by_type[id(kind)] = issubclass(kind, _STATEFUL_TYPES) or _has_any(kind, names)
+        if issubclass(kind, torch.utils.data.Dataset):
+            datasets[id(kind)] += 1
+        return node.parent is None or by_type[id(kind)] or 0 < datasets[id(kind)] <= MAX_OF_A_CLASS
+
+    return is_stateful
+
+
+def _has_any(kind: type, names: tuple[str, ...]) -> bool:
+    return any(name in vars(base) for base in kind.__mro__ for name in names)
+
+
 def _is_inert(value: Any) -> bool:
-    if is_atom(value) or is_a(value, _DATA):
-        return True
     kind = type(value)
-    if kind is dict or kind is OrderedDict or kind is list or kind is set:
+    if kind is OrderedDict or kind is dict or kind is list or kind is set:
         return not value
+    if is_atom(value) or issubclass(kind, _DATA):
+        return True
     # A Pillow image holds a file only until it is loaded.
     return package_of(kind) == "PIL" and attributes(value).get("fp") is None
 
 
 class _Explorer:
+    """The finder of an object's children, which counts the steps of one walk."""
+
     def __init__(self, with_copies: bool) -> None:
         self._with_copies = with_copies
         self.steps = 0
@@ -245,8 +374,8 @@ class _Explorer:
         if is_a(value, CONTAINERS):
             inner = [item for _, item in itertools.islice(_items(value), _FEW)]
             inner = inner if is_a(value, (dict, tuple)) else inner[:2]
-        elif is_a(value, torch.utils.data.Dataset) or any(
-            name in vars(kind) for kind in type(value).__mro__ for name in _SIGNS_OF_LIFE
+        elif is_a(value, torch.utils.data.Dataset) or _has_any(
+            type(value), (*_STATEFUL_METHODS, "__call__")
         ):
             return True
         else:

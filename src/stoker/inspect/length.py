@@ -22,20 +22,22 @@ _EFFECTS = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF", "GET_IT
 
 def known_length(dataset: Any, told: int | None) -> int | None:
     """`told` is what it last answered to len(loader)."""
-    code = getattr(getattr(type(dataset), "__len__", None), "__code__", None)
-    if code is None or (names := _attributes_read(code)) is None:
+    method: Any = getattr(type(dataset), "__len__", None)
+    if type(method) is not types.FunctionType or (read := _names_read(method.__code__)) is None:
         return told
     own = graph.attributes(dataset)
-    values = (own.get(name, getattr(type(dataset), name, ...)) for name in names)
+    values = [own.get(name, getattr(type(dataset), name, ...)) for name in read[0]]
+    values += [method.__globals__.get(name, ...) for name in read[1]]
     return length_of(dataset) if all(type(value) in _PLAIN for value in values) else told
 
 
 @functools.lru_cache(maxsize=256)
-def _attributes_read(code: types.CodeType) -> list[str] | None:
-    """None unless the code only does sums with attributes and their len()."""
+def _names_read(code: types.CodeType) -> tuple[list[str], list[str]] | None:
+    """Its attributes and globals. None unless the code only does sums with them and their len()."""
     steps = list(dis.get_instructions(code))
     named = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
     calls = sum(step.opname.startswith("CALL") for step in steps)
-    if named != ["len"] * calls or any(step.opname.startswith(_EFFECTS) for step in steps):
+    if named.count("len") != calls or any(step.opname.startswith(_EFFECTS) for step in steps):
         return None
-    return [step.argval for step in steps if step.opname == "LOAD_ATTR"]
+    attributes = [step.argval for step in steps if step.opname == "LOAD_ATTR"]
+    return attributes, [name for name in named if name != "len"]

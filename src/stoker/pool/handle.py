@@ -86,7 +86,7 @@ class Worker(Protocol):
 
 
 def stop_all(workers: Sequence[Worker], *, after_epoch: bool = False) -> None:
-    """Ask, then interrupt, then kill. A sample is let finish first: it may be writing a cache."""
+    """Ask, then interrupt, then kill. A sample may finish first: it may hold a shared lock."""
     children = []
     try:
         for worker in workers:

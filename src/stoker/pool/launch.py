@@ -6,7 +6,7 @@ import contextlib
 import gc
 import multiprocessing
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,7 @@ from stoker import images
 from stoker.fetch.spec import FetchSpec
 from stoker.pool.handle import Worker
 from stoker.pool.process import WorkerProcess
-from stoker.safety import audit
-from stoker.safety.analysis import Repair
+from stoker.safety.audit import Audit
 from stoker.scheduling.start_policy import StartHistory, StartPolicy
 from stoker.system import native_pools, on_linux_route
 from stoker.system.forks import ProcessLock
@@ -58,9 +57,12 @@ class WorkerLauncher:
         spec: FetchSpec,
         policy: StartPolicy,
         history: StartHistory,
-        found: audit.Audit,
+        found: Audit,
         actors: ActorPool | None,
+        prepare_late_start: Callable[[str], Audit],
     ) -> None:
+        """`prepare_late_start` gets the method of a start after the first, and audits anew."""
+        self._prepare_late_start = prepare_late_start
         self._spec = spec
         self._policy = policy
         self._history = history
@@ -75,10 +77,11 @@ class WorkerLauncher:
         if self._actors is not None:
             return self._actors.start(setups) if is_first else self._actors.add(setups)
         method = method or self._policy.method(self._history)
+        # Offsets and positions may have moved since the first look.
+        found = self._audit if is_first else self._prepare_late_start(method)
+        setups = [each._replace(connections=self._history.granted_to(each.id)) for each in setups]
         if method == "fork":
-            # Offsets and positions may have moved since the first look.
-            found = self._audit if is_first else audit.inspect(self._spec, 1, forking=True)
-            return _launch(method, setups, _guarded_fork(self._spec, found.repairs))
+            return _launch(method, setups, _guarded_fork(self._spec, found))
         in_place_of_fork = self._policy.usual_method == "fork"
         if in_place_of_fork and self._uses_fork_server(is_first=is_first):
             method = "forkserver"
@@ -124,14 +127,14 @@ def _launch(
 
 
 @contextlib.contextmanager
-def _guarded_fork(spec: FetchSpec, repairs: tuple[Repair, ...]) -> Iterator[InheritedSpec]:
+def _guarded_fork(spec: FetchSpec, found: Audit) -> Iterator[InheritedSpec]:
     if spec.fast_images:
         images.preload()
     was_on = gc.isenabled()
     gc.disable()  # until the child has frozen what it inherits
     try:
         with native_pools.stopped(blas=spec.caps_native_threads):
-            yield InheritedSpec(spec, repairs, was_on)
+            yield InheritedSpec(spec, found.repairs, found.watched_files, was_on)
     finally:
         if was_on:
             gc.enable()

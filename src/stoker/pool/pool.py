@@ -271,7 +271,7 @@ class WorkerPool:
         if result.rng_states or result.stream is not None:
             slot.state = slot.state.after_batch(result.rng_states, result.stream, ended=ended)
         if (report := result.report) is not None:
-            slot.has_cursor |= report.has_cursor
+            slot.has_cursor |= report.cursor is not None
             if report.late_generators:
                 late = {**slot.state.late_generators, **report.late_generators}
                 slot.state = slot.state._replace(late_generators=late)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import psutil
 
-from stoker.fetch.worker_status import ALARM, HELPER_THREAD
+from stoker.fetch.worker_status import ALARM, HELPER_THREAD, SOCKETS
 from stoker.system import lifeline, memory, procfs, waits
 from stoker.worker import signals
 
@@ -110,6 +110,22 @@ class IdleWait:
             wait.kind == "outside" or (wait.kind == "sleep" and wait == first.get(thread))
             for thread, wait in threads.items()
         )
+
+
+def may_leave_damage(pid: int, status: memoryview) -> bool:
+    """False only if a worker is seen to have nothing that another process could find half done."""
+    threads = waits.thread_waits(pid, ignoring=status[HELPER_THREAD])
+    if threads is None or any(wait.kind == "outside" for wait in threads.values()):
+        return True
+    try:
+        return (
+            bool(status[HELPER_THREAD] and lifeline.descendants(pid))
+            or procfs.has_shared_memory(pid)
+            or len(procfs.sockets(pid)) > status[SOCKETS]
+            or bool(procfs.files_being_changed(pid) - procfs.files_being_changed(os.getpid()))
+        )
+    except OSError:
+        return True
 
 
 def is_crash(exit_code: int | None) -> bool:

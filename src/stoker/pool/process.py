@@ -40,6 +40,7 @@ class WorkerProcess(forks.ForkAware):
         self.started = time.monotonic()
         self._child = forks.Child()
         self._pidfd: int | None = None
+        self._shares_connections = bool(setup.connections)
         status_buffer = StatusBuffer.create()
         self.status = status_buffer.status
         self.status[SPARES_SIGTERM] = signals.script_handles_sigterm()
@@ -143,13 +144,14 @@ class WorkerProcess(forks.ForkAware):
         return not self.process.is_alive()
 
     def needs_more_time(self, *, after_epoch: bool) -> bool:
-        """A half-written file, threads with work left over, or an interpreter's own clean-up."""
-        tidying = self.method == "spawn" and self.status[STOP] == signals.FINISHED
-        if (after_epoch or tidying) and not procfs.blocked_threads(
-            self.pid, self.status[HELPER_THREAD]
-        ):
+        """Whether killing it now could leave something broken. In doubt, it could."""
+        if procfs.blocked_threads(self.pid, self.status[HELPER_THREAD]):
+            return False  # it will never finish
+        is_exiting = self.method == "spawn" and self.status[STOP] == signals.FINISHED
+        if after_epoch or is_exiting or self._shares_connections:
             return True
-        return bool(procfs.files_being_written(self.pid) - procfs.files_being_written(os.getpid()))
+        is_untouched = self.activity().phase is Phase.LAUNCHING
+        return not is_untouched and probes.may_leave_damage(self.pid, self.status)
 
     def children(self) -> list[Any]:
         # The lifeline's thread exists whenever a worker has started a child.

@@ -8,11 +8,12 @@ from collections import deque
 from typing import NamedTuple
 
 from stoker.fetch import reports, worker_status
-from stoker.fetch.worker_status import Activity, Phase
+from stoker.fetch.worker_status import CONNECTION, CONNECTION_USE, Activity, Phase
 from stoker.pool import probes
 from stoker.pool.handle import Proof, Worker
 from stoker.scheduling.scheduler import Task
 from stoker.scheduling.stalls import StallClock
+from stoker.scheduling.start_policy import ConnectionUse
 from stoker.transport.slab import Slab, SlabId
 from stoker.worker.arguments import WorkerSetup
 
@@ -51,6 +52,8 @@ class WorkerStatus(NamedTuple):
     would_replay: bool  # a replacement would repeat records
     in_native_code: bool  # as far as a deadlock proof has shown
     missing_threads: list[str]
+    connection: int  # the inode of an inherited one that it has read from, or 0
+    connection_use: ConnectionUse
 
 
 class WorkerSlot:
@@ -142,4 +145,6 @@ class WorkerSlot:
             would_replay=self.gave_data and (is_iterable or self.has_cursor),
             in_native_code=self._proof is not None and self._proof.in_native_code,
             missing_threads=worker.missing_threads,
+            connection=worker.status[CONNECTION],
+            connection_use=ConnectionUse(worker.status[CONNECTION_USE]),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Hashable
@@ -14,13 +15,15 @@ from stoker.fetch import reports
 from stoker.fetch.failure import Failure
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.worker_status import Phase
+from stoker.inspect import discovery
 from stoker.pool.handle import Death
 from stoker.pool.pool import TrialAnswered, Troubled, WorkerPool, failures_in
 from stoker.pool.slot import MAX_START_SECONDS, Symptom, WorkerStatus
-from stoker.safety.rules import BUILD_PER_WORKER
+from stoker.safety.advice import BUILD_PER_WORKER, CONNECT_PER_WORKER
 from stoker.scheduling.recovery import Action, Cause, Fault, Recovery
 from stoker.scheduling.request import BatchRequest
-from stoker.scheduling.start_policy import Hazard, StartHistory
+from stoker.scheduling.start_policy import ConnectionUse, Hazard, StartHistory
+from stoker.system import connections
 from stoker.worker.payload import Unpicklable
 from stoker.worker.protocol import Result
 
@@ -110,6 +113,7 @@ class Supervisor:
         """Limits are for an epoch or, under an endless sampler, for a pass over the dataset."""
         self._losses: dict[str | None, float] = {}  # when each machine was last found gone
         self._last_tried: object = None
+        self._connection_hazard: Hazard | None = None
         self.retries: dict[int, _Retry] = {}  # by worker
         self.restarts = 0
         self._warnings = warnings
@@ -128,8 +132,15 @@ class Supervisor:
         status = self._pool.status(worker)
         failures = failures_in(result)
         retry = self.retries.get(worker)
-        if retry is not None and retry.spawned and result.failed_to_start:
-            self._give_up_spawning(status, retry, f"it fails to start ({failures[0].summary})")
+        # A connection that was opened under the script's __main__ guard is missing in a spawn.
+        may_lack = retry is not None and retry.fault.cause is Cause.SHARED_CONNECTION
+        if (
+            retry is not None
+            and retry.spawned
+            and failures
+            and (result.failed_to_start or may_lack)
+        ):
+            self._give_up_spawning(status, retry, f"it fails ({failures[0].summary})")
             return False
         refusal = next((f for f in failures if _BLAMES_FORK.search(f.summary)), None)
         is_suspect = status.method == "fork" or self._is_from_fork_server(status)
@@ -179,6 +190,8 @@ class Supervisor:
         status = self._pool.status(event.worker)
         if event.in_trial:
             self._handle_stuck_trial(status, event.symptom)
+        elif event.symptom is Symptom.EXITED and status.connection:
+            self._handle_connection(status)
         elif event.symptom is Symptom.EXITED:
             self._handle_exit(status, self._pool.describe_exit(status.id))
         elif event.symptom is Symptom.DEADLOCKED:
@@ -208,6 +221,34 @@ class Supervisor:
         report = Report(seen, death.cause)
         self._on_fault("out-of-memory" if death.ending.endswith("memory") else "died", str(report))
         self._recover(status, Cause.CRASHED if crashed else Cause.KILLED, report)
+
+    def _handle_connection(self, status: WorkerStatus) -> None:
+        """The worker has left because its dataset reads from a connection that it inherited."""
+        history, inode, use = self._history, status.connection, status.connection_use
+        found = connections.find(connections.open_descriptors(), parent=os.getpid())
+        connection = next((each for each in found if each.inode == inode), None)
+        holder = (
+            None if connection is None else discovery.holder_of(self._spec, connection.ends[inode])
+        )
+        name = f"{connection or 'a connection'}" + (f" ({holder})" if holder else "")
+        seen = f"the dataset reads from {name} that the training process opened"
+        shared = f"{seen}, on which processes would take one another's answers"
+        if status.would_replay or ConnectionUse.REQUEST_SENT in use:
+            raise RuntimeError(f"{status.name} cannot go on: {shared}.\nFix: {CONNECT_PER_WORKER}")
+        is_private = connection is not None and connection.peer is None
+        if history.grant_connection(inode, status.id, len(self._pool), use):
+            if len(self._pool) == 1 and not is_private and ConnectionUse.UNDER_LOCK not in use:
+                risk = "If both use it, or it is encrypted, they get wrong answers or errors"
+                message = f"In the worker, {seen}. {risk}.\nFix: {CONNECT_PER_WORKER}"
+                self._warnings.append(("shared-connection", message))
+            self._pool.kill(status.id)
+            self._pool.replace(status.id)
+            return
+        if holder or is_private:  # a spawned worker would be sent the same one
+            history.spawn_problem = history.spawn_problem or "it would share the connection too"
+        # One worker can have what only it was meant to use. Anything else is safest where it is.
+        self._connection_hazard = Hazard(int(is_private), shared, CONNECT_PER_WORKER)
+        self._recover(status, Cause.SHARED_CONNECTION, Report(f"In {status.name}, {shared}."))
 
     def _handle_lost_machine(self, status: WorkerStatus, death: Death) -> None:
         """All the workers that one machine takes along cost one restart, and one warning."""
@@ -392,7 +433,7 @@ class Supervisor:
             untried = f"\nNo spawned worker can take over: {history.spawn_problem}."
             report = report._replace(seen=report.seen + untried)
         if action is Action.LOAD_IN_PROCESS:
-            history.hazard = Hazard(0, report.seen, BUILD_PER_WORKER)
+            history.hazard = self._connection_hazard or Hazard(0, report.seen, BUILD_PER_WORKER)
             raise WorkersUnusable(report.seen)
         if action in _REFUSALS:
             raise RuntimeError(f"{report}\n{_REFUSALS[action]}")

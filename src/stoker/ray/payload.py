@@ -24,9 +24,8 @@ from stoker.compat import torch_private
 from stoker.errors import add_note, warn
 from stoker.fetch import diagnosis, rng_state
 from stoker.fetch.spec import FetchSpec
-from stoker.inspect import graph
-from stoker.safety import provisions
-from stoker.safety.rules import BUILD_PER_WORKER
+from stoker.inspect import discovery, graph
+from stoker.safety.advice import BUILD_PER_WORKER
 from stoker.transport import by_value, packing
 from stoker.transport.slab import Bytes
 from stoker.worker.payload import MemoryReader
@@ -36,7 +35,7 @@ _PACKAGE = os.path.dirname(errors.__file__) + os.sep
 
 def pack(spec: FetchSpec) -> tuple[Bytes, list[str]]:
     """The pickle, and the installed libraries that loading it will import."""
-    named = [entry for entry in provisions.named_globals(spec) if _can_pickle(entry)]
+    named = [entry for entry in discovery.named_globals(spec) if _can_pickle(entry)]
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     try:

@@ -13,15 +13,17 @@ import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A chain starts at a variable. Each later step is an attribute's name, or one of these.
 Chain = tuple[str, ...]
-ITEM = "[]"
+ITEM = "[]"  # for a key that is a literal string, the step is that string in brackets
 STORE = "<store>"  # assigned to
 ADVANCE = "<advance>"  # assigned a value that is computed from itself
 ARGUMENT = "<argument>"  # used as a subscript, handed to a call, or returned
-ASKED = "<asked>"  # called with arguments
+SUBSCRIPT = "<subscript>"  # chooses an item to read
+LENGTH = "<length>"
+CALLED = "<called>"  # called with arguments
 NEXT = "<next>"
 LOOP = "<loop>"
 SUPER = "<super>"  # starts a chain, in place of a variable
@@ -41,17 +43,23 @@ _MAX_CHAIN = 8
 
 @dataclass
 class Reading:
+    """What one function does, as far as its bytecode shows."""
+
     chains: set[Chain] = field(default_factory=set)
     # What becomes of each argument. One that is only tested, logged or raised is in none of these.
     selecting: set[str] = field(default_factory=set)  # is a subscript, or goes out of sight
     returned: set[str] = field(default_factory=set)
     handed_on: set[tuple[str, Chain, int]] = field(default_factory=set)  # to a callee, as its nth
     passed: set[tuple[Chain, Chain, int]] = field(default_factory=set)  # likewise, any chain
+    imports: bool = False
 
 
 class _Value(NamedTuple):
+    """An entry of the simulated stack."""
+
     chain: Chain | None = None
     origins: frozenset[str] = frozenset()  # the arguments that it was computed from
+    literal: str | None = None
 
 
 _UNKNOWN = _Value()
@@ -66,6 +74,24 @@ def read(code: types.CodeType) -> Reading:
     return _Interpreter(code).run()
 
 
+def _item_step(keys: list[_Value]) -> str:
+    return f"[{keys[0].literal}]" if keys and keys[0].literal else ITEM
+
+
+def _example(self: Any, index: int) -> Any:
+    self.count += 1
+    self.file.seek(index)
+    return next(self.rows), self.options["size"]
+
+
+@functools.cache
+def is_understood() -> bool:
+    """Whether this Python's bytecode reads as expected."""
+    found = read(_example.__code__)
+    expected = [("count", ADVANCE), ("file", "seek"), ("rows", NEXT), ("options", "[size]")]
+    return bool(found.handed_on) and all(("self", *chain) in found.chains for chain in expected)
+
+
 def loops(code: types.CodeType) -> Iterator[set[str]]:
     """For each `while` loop, the names in its test and its body."""
     steps = list(dis.get_instructions(code))
@@ -77,6 +103,8 @@ def loops(code: types.CodeType) -> Iterator[set[str]]:
 
 
 class _Interpreter:
+    """A simulation of the stack, in one pass that ignores jumps."""
+
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
         self._reading = Reading()
@@ -180,7 +208,9 @@ class _Interpreter:
             self._extend(container, "__setitem__")
             self._select(*self._take(1))
         elif name != "DELETE_SUBSCR":
-            self._stack.append(self._extend(container, ITEM))
+            for key in keys:
+                self._extend(key, SUBSCRIPT)
+            self._stack.append(self._extend(container, _item_step(keys)))
 
     def _call(self, instruction: dis.Instruction, effect: int) -> None:
         count = instruction.arg or 0
@@ -198,6 +228,8 @@ class _Interpreter:
             self._stack.append(_computed(arguments))
         elif callee in (("enumerate",), ("iter",)) and arguments:
             self._stack.append(arguments[0])
+        elif callee == ("len",) and arguments:
+            self._stack.append(_computed([self._extend(arguments[0], LENGTH)]))
         elif name == "choice" and len(arguments) == 1:
             self._stack.append(self._extend(arguments[0], ITEM))
         elif name == "values" and len(callee) > 1:
@@ -205,17 +237,20 @@ class _Interpreter:
         else:
             for place, value in enumerate(arguments):
                 self._extend(value, NEXT if callee == ("next",) and place == 0 else ARGUMENT)
-                self._extend(_Value(callee), ASKED)
+                self._extend(_Value(callee), CALLED)
                 if value.chain is not None:
                     self._reading.passed.add((value.chain, callee, place))
                 if name not in _CONVERSIONS:
                     self._reading.handed_on |= {(origin, callee, place) for origin in value.origins}
-            item = (*callee[:-1], ITEM) if name == "get" and arguments and callee[1:] else None
+            item = None
+            if name == "get" and arguments and callee[1:]:
+                item = self._extend(_Value(callee[:-1]), _item_step(arguments)).chain
             self._stack.append(_computed(taken if name in _CONVERSIONS else head, item))
 
     def _compute(self, instruction: dis.Instruction, effect: int) -> None:
         name, stack = instruction.opname, self._stack
         depth = {"DUP_TOP": 1, "ROT_TWO": 2}.get(name, instruction.arg or 0)
+        self._reading.imports |= name == "IMPORT_NAME"
         self._has_branched |= "JUMP" in name or name == "FOR_ITER"
         if name in ("COPY", "DUP_TOP") and len(stack) >= depth:
             stack.append(stack[-depth])
@@ -239,6 +274,8 @@ class _Interpreter:
             stack.append(_Value(iterable.chain and (*iterable.chain, ITEM)))
         elif name == "FOR_ITER":
             stack += stack[-1:] or [_UNKNOWN]
+        elif name == "LOAD_CONST" and type(instruction.argval) is str:
+            stack.append(_Value(literal=instruction.argval))
         elif name.startswith(("LOAD_", "PUSH_")):
             stack += [_UNKNOWN] * effect
         else:  # not understood, so whatever it takes may be used for anything

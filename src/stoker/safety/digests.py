@@ -1,10 +1,12 @@
-"""Short marks by which the samples and the random draws of different workers can be compared."""
+"""Digests by which the samples and the random draws of different workers can be compared."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import pickle
 import random
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,55 +14,100 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compat.plain_tensors import is_plain
+from stoker.errors import show
 from stoker.fetch import rng_state
 from stoker.inspect import graph
+from stoker.scheduling.repeats import SampleDigest
 
 _VALUES_HASHED = 1024
-_MAX_PARTS = 32
-_DRAWS_SEARCHED = 20_000
+_MAX_FIELDS = 32
+_MAX_DEPTH = 4
+_DRAWS_SEARCHED = (256, 20_000)
+_LAST_NUMBER = re.compile(r"(\d{1,15})\D{0,16}$")
 
 
-def field_digests(sample: Any) -> Iterator[int]:
-    is_record = isinstance(sample, Mapping | list | tuple)
-    fields = sample.values() if isinstance(sample, Mapping) else sample if is_record else [sample]
-    return map(digest, itertools.islice(fields, _MAX_PARTS))
+def sample_digest(key: Any, sample: Any) -> SampleDigest:
+    fields = [_describe(value) for _, value in itertools.islice(_fields(sample), _MAX_FIELDS)]
+    hashes, levels = zip(*fields, strict=True) if fields else ((), ())
+    return SampleDigest(_describe(key)[0], hashes, levels)
 
 
-def digest(value: Any, running: int = 0, depth: int = 4) -> int:
-    """Equal for equal samples in any process. Large arrays are sampled."""
-    if is_plain(value):
-        flat = value.reshape(-1)
-        value = flat[:: max(1, len(flat) // _VALUES_HASHED)].clone().view(torch.uint8).numpy()
-        return zlib.crc32(value, running)
+def field_names(sample: Any) -> list[str]:
+    paths = (path for path, _ in itertools.islice(_fields(sample), _MAX_FIELDS))
+    return ["sample" + "".join(f"[{show(key)}]" for key in path) for path in paths]
+
+
+def _fields(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """A list is taken apart only if it is the sample itself: others are mostly data."""
+    is_sequence = type(value) is tuple or (not path and isinstance(value, list | tuple))
+    if len(path) == _MAX_DEPTH or not (is_sequence or isinstance(value, Mapping)):
+        yield path, value
+        return
+    for key, field in enumerate(value) if is_sequence else value.items():
+        yield from _fields(field, (*path, key))
+
+
+def _describe(value: Any, depth: int = _MAX_DEPTH) -> tuple[int, float]:
+    """A hash that is the same in any process, and a mean. Large arrays are sampled."""
+    if type(value) in (int, float, bool):
+        return hash(value) if value == value else 0, float(value) if abs(
+            value
+        ) < 1e300 else math.nan
+    if isinstance(value, torch.Tensor):
+        value = _sampled_tensor(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        step = max(1, value.size // _VALUES_HASHED)
-        return zlib.crc32(value.flat[::step].tobytes(), running)
+        values = value.flat[:: max(1, value.size // _VALUES_HASHED) | 1]
+        with np.errstate(all="ignore"):
+            is_real = values.size and values.dtype.kind in "biuf"
+            level = float(values.sum(dtype=np.float64)) / values.size if is_real else math.nan
+        return zlib.crc32(values.tobytes()), level
     if isinstance(value, str | bytes):
         text = value if len(value) <= 1 << 16 else value[:: len(value) >> 15]
-        return zlib.crc32(text if isinstance(text, bytes) else ascii(text).encode(), running)
+        data = text if isinstance(text, bytes) else ascii(text).encode()
+        number = _LAST_NUMBER.search(data[-32:].decode("latin-1"))
+        return zlib.crc32(data), float(number[1]) if number else math.nan
     if graph.is_atom(value):
-        return zlib.crc32(repr(value).encode(), running)
-    if hasattr(value, "getdata") and hasattr(value, "resize"):  # a Pillow image
-        return zlib.crc32(value.resize((16, 16), 0).tobytes(), running)
+        return zlib.crc32(repr(value).encode()), math.nan
+    if hasattr(type(value), "getdata") and hasattr(type(value), "resize"):  # a Pillow image
+        return _describe(np.frombuffer(value.resize((16, 16), 0).tobytes(), np.uint8))
     if isinstance(value, Mapping):
         value = value.values()
     elif not isinstance(value, list | tuple):
         value = graph.attributes(value).values()
-    for part in itertools.islice(value, _MAX_PARTS if depth else 0):
-        running = digest(part, running, depth - 1)
-    return running
+    parts = [
+        _describe(part, depth - 1) for part in itertools.islice(value, _MAX_FIELDS * (depth > 0))
+    ]
+    levels = [level for _, level in parts if not math.isnan(level)]
+    return hash(tuple(part for part, _ in parts)), sum(levels) / len(levels) if levels else math.nan
 
 
-def state_mark(generator: Any) -> int:
+def _sampled_tensor(tensor: torch.Tensor) -> Any:
+    """An array of some of its values. None of a subclass's own code runs."""
+    if type(tensor) is not torch.Tensor:
+        tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # numpy lacks its dtype
+        return (
+            tensor.detach().dequantize().numpy()
+            if tensor.is_quantized
+            else tensor.detach().float().numpy()
+        )
+
+
+def state_digest(generator: Any) -> int:
     return zlib.crc32(pickle.dumps(rng_state.get_state(generator)))
 
 
-def stream_marks(start: Any, current: Any) -> set[int]:
-    """The state it is in, and the state it began in if it has run on from there unseeded."""
-    upcoming = _raw_draws(rng_state.clone(current), 8)[2:6]
-    ran_on = upcoming.tobytes() in _raw_draws(rng_state.clone(start), _DRAWS_SEARCHED).tobytes()
-    return {state_mark(current), *([state_mark(start)] if ran_on else [])}
+def draw_digests(start: Any, current: Any) -> set[int]:
+    """Of the state it is in, and of the state it began in if it has run on from there unseeded."""
+    upcoming = _raw_draws(rng_state.clone(current), 8)[2:6].tobytes()
+    ran_on = any(
+        upcoming in _raw_draws(rng_state.clone(start), count).tobytes() for count in _DRAWS_SEARCHED
+    )
+    return {state_digest(current), *([state_digest(start)] if ran_on else [])}
 
 
 def _raw_draws(generator: Any, count: int) -> np.ndarray[Any, Any]:

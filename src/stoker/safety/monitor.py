@@ -2,119 +2,202 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any
 
 from stoker.compat import torch_private
+from stoker.errors import log
 from stoker.fetch import rng_state
-from stoker.inspect import graph
-from stoker.inspect.generators import OwnGenerators, own_generators, put_back
-from stoker.safety import bytecode
-from stoker.safety.analysis import DatasetAnalysis
-from stoker.safety.digests import field_digests, state_mark, stream_marks
+from stoker.inspect import discovery, graph
+from stoker.safety import digests
+from stoker.safety.analysis import DatasetAnalysis, WatchedFile
+from stoker.safety.history import HistoryWatch
 from stoker.safety.rules import cursors
-from stoker.scheduling.repeats import Digest
+from stoker.scheduling.repeats import SampleDigest, Suspicion
 
-_MAX_DIGESTS = 256
-_MAX_GENERATORS = 32  # each costs milliseconds, and one is enough for a warning
+_MAX_DIGESTS_OF_A_STREAM = 256
+_MAX_DIGESTS = 64
+_MAX_GENERATORS = 32  # one is enough for a warning
 
 
 @dataclass
 class WorkerReport:
-    digests: list[Digest] = field(default_factory=list)
+    """What a worker has observed since its last report."""
+
+    digests: list[SampleDigest] = field(default_factory=list)
+    field_names: list[str] = field(default_factory=list)  # of its first sample
     splits: bool = False  # the dataset or worker_init_fn may tell the workers apart
-    # Per generator of the dataset's that was drawn from, marks that equal streams have in common.
-    streams: dict[str, set[int]] = field(default_factory=dict)
+    suspicion: Suspicion = Suspicion.NONE
+    # For each generator of the dataset's that was drawn from, what equal draws have in common.
+    draws: dict[str, set[int]] = field(default_factory=dict)
     late_generators: dict[str, bytes] = field(default_factory=dict)  # made by the first sample
     cores: frozenset[int] | None = None
-    has_cursor: bool = False  # so a replacement would repeat records
-    common_cursor: str | None = None  # one that every worker's copy starts at the same place
+    cursor: str | None = None  # through records, which a replacement would repeat
+    cursor_is_common: bool = False  # it is certain, and starts at the same record in every worker
+    history: str | None = None  # what carries earlier samples into later ones
+    disturbed_file: WatchedFile | None = None
+    unchecked: str = ""  # a check that failed, and why
 
 
 class WorkerMonitor:
-    """Made once worker_init_fn has run, since that is where users split and reseed."""
+    """A worker's watch on its dataset. It is made after worker_init_fn, where users reseed."""
 
-    def __init__(self, analysis: DatasetAnalysis, inherited: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        analysis: DatasetAnalysis,
+        late_generators: Mapping[str, bytes],
+        files: Sequence[WatchedFile],
+        *,
+        compares: bool,
+    ) -> None:
+        """`late_generators` are its predecessor's. `compares`: its samples with other workers'."""
         spec = self._spec = analysis.spec
-        put_back(analysis.nodes, {path: pickle.loads(data) for path, data in inherited.items()})
-        nodes = DatasetAnalysis(spec, loads_here=True).nodes if inherited else analysis.nodes
+        nodes = analysis.nodes
+        if late_generators:
+            made = {path: pickle.loads(data) for path, data in late_generators.items()}
+            discovery.put_back(discovery.walk(spec, loads_here=True, whole=True), made)
+            nodes = discovery.walk(spec, loads_here=True, whole=True)
         # Seeded for each sample, generators have nothing to show, and nothing to hand on.
-        self._own = OwnGenerators(() if spec.by_sample else nodes)
+        self._own = discovery.OwnGenerators(() if spec.by_sample else nodes)
         self.generators = self._own.now()
-        suspects = (
-            pair for pair in self.generators.items() if not _is_meant_to_agree(analysis, pair[1])
-        )
-        self._undrawn = {
-            name: rng_state.clone(generator)
-            for name, generator in itertools.islice(suspects, _MAX_GENERATORS)
-        }
-        methods_called = {
-            v for r in analysis.datasets for t in r.trace.uses.values() for v in t.methods_called
-        }
-        in_turn = any(r.ignores_key for r in analysis.datasets) or methods_called & (
-            cursors.STEPPING - {"read"}
-        )
-        self._digests_wanted = _MAX_DIGESTS if spec.is_iterable or in_turn else 0
-        self._may_make_generators = not spec.by_sample and (
-            bytecode.STORE in methods_called or analysis.code_names("setattr", "set_random_seed")
-        )
-        init = analysis.init_trace
-        stores = any(bytecode.STORE in use.methods_called for use in init.uses.values())
-        self._init_splits = stores or "dataset" in init.names
-        cores = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        self._cursor: str | None = None
-        self._pending: WorkerReport | None = WorkerReport(cores=cores)
-        with graph.best_effort():
-            self._pending.has_cursor = cursors.steps_through_something(analysis)
-            self._cursor = next((use.label for _, use in cursors.find(analysis)), None)
+        self._may_make_generators = not spec.by_sample and analysis.may_add_attributes
+        self._pending: WorkerReport | None = None
+        self._undrawn: dict[str, tuple[Any, object]] = {}
+        self._files = list(files)
+        self._digests_wanted = 0
+        self._suspicion = Suspicion.NONE
+        self._history: HistoryWatch | None = None
+        self._init_splits = self._cursor_is_certain = self._has_named_fields = False
+        self.has_cursor = False
+        if spec.audit:
+            if compares:
+                self._digests_wanted = (
+                    _MAX_DIGESTS_OF_A_STREAM if spec.is_iterable else _MAX_DIGESTS
+                )
+            with self._checking("the dataset in its worker") as report:
+                self._start_watching(analysis, report)
 
-    def observe(self, samples: Any) -> None:
-        if self._digests_wanted and isinstance(samples, list | tuple):
-            wanted, self._pending = samples[: self._digests_wanted], self._pending or WorkerReport()
-            self._digests_wanted -= len(wanted)
-            with graph.best_effort():
-                self._pending.digests = [tuple(field_digests(sample)) for sample in wanted]
+    def _start_watching(self, analysis: DatasetAnalysis, report: WorkerReport) -> None:
+        if hasattr(os, "sched_getaffinity"):
+            report.cores = frozenset(os.sched_getaffinity(0))
+        suspects = (p for p in self.generators.items() if not _is_meant_to_agree(analysis, p[1]))
+        for name, generator in itertools.islice(suspects, _MAX_GENERATORS):
+            with graph.best_effort():  # a subclass may be anything
+                self._undrawn[name] = rng_state.clone(generator), rng_state.fingerprint(generator)
+        self._init_splits = self._spec.worker_init_fn is not None and analysis.init_sets_up
+        self._suspicion = cursors.suspicion(analysis)
+        report.cursor = next((use.label for _, use in cursors.through_records(analysis)), None)
+        self.has_cursor = report.cursor is not None
+        self._cursor_is_certain = any(cursors.certain(analysis))
+        if self._spec.by_sample:
+            self._history = HistoryWatch(analysis)
+
+    @contextlib.contextmanager
+    def _checking(self, subject: str) -> Iterator[WorkerReport]:
+        report = self._pending = self._pending or WorkerReport()
+        try:
+            yield report
+        except Exception as error:
+            log.debug("The check of %s failed.", subject, exc_info=True)
+            report.unchecked = f"{subject} ({type(error).__name__}: {error})"
+
+    def note_unchecked(self, what: str) -> None:
+        self._pending = self._pending or WorkerReport()
+        self._pending.unchecked = what
+
+    def forget_batch(self) -> None:
+        """It is going to be loaded again."""
+        if self._pending is not None:
+            self._digests_wanted += len(self._pending.digests)
+            self._pending.digests = []
+
+    def observe(self, keys: Sequence[Any], samples: Any) -> None:
+        """Called with the samples of each batch, before collate_fn can change them."""
+        if not self._digests_wanted or not isinstance(samples, list | tuple | GeneratorType):
+            return
+        count = min(len(keys), self._digests_wanted)
+        if not (self._spec.is_iterable or self._spec.by_sample):
+            count = min(count, _MAX_DIGESTS // 2)  # two batches tell a cursor from periodic data
+        wanted = self._digests_wanted - count
+        self._digests_wanted = 0
+        with self._checking("the workers' first samples") as report:
+            first = list(itertools.islice(samples, count))
+            report.digests = list(map(digests.sample_digest, keys, first))
+            if first and not self._has_named_fields:
+                self._has_named_fields = True
+                report.field_names = digests.field_names(first[0])
+            self._digests_wanted = wanted
 
     def after_batch(self, *, ended: bool) -> WorkerReport | None:
-        evidence, self._pending = self._pending, None
         if self.generators:
             self._own.now()
-        if evidence is None and not (ended or self._undrawn):
+        if self._may_make_generators:
+            self._may_make_generators = False
+            with self._checking("the dataset's random generators") as report:
+                self._adopt_late_generators(report)
+        if self._undrawn:
+            self._report_draws()
+        if self._files and (file := _first_disturbed(self._files)) is not None:
+            self._files = []
+            self._pending = self._pending or WorkerReport()
+            self._pending.disturbed_file = file
+        if self._history is not None and self._history.is_due():
+            with self._checking("what samples keep of earlier ones") as report:
+                report.history = self._history.carrier()
+        if self._pending is None and not ended:
             return None
-        evidence = evidence or WorkerReport()
-        evidence.splits = torch_private.WorkerInfo.consulted or self._init_splits
-        evidence.common_cursor = None if evidence.splits else self._cursor
-        evidence.splits |= not self._spec.is_iterable  # its keys differ
-        with graph.best_effort():
-            if self._may_make_generators:
-                self._may_make_generators = False
-                self._adopt_late_generators(evidence)
-            for name, start in list(self._undrawn.items()):
-                if rng_state.get_state(start) != rng_state.get_state(self.generators[name]):
-                    del self._undrawn[name]
-                    evidence.streams[name] = stream_marks(start, self.generators[name])
-        return evidence
+        report = self._pending or WorkerReport()
+        self._pending = None
+        report.splits = torch_private.WorkerInfo.consulted or self._init_splits
+        report.suspicion = self._suspicion
+        report.cursor_is_common = self._cursor_is_certain and not report.splits
+        return report
 
-    def _adopt_late_generators(self, evidence: WorkerReport) -> None:
-        analysis = DatasetAnalysis(self._spec, loads_here=True)
-        for name, generator in own_generators(analysis.nodes).items():
-            is_new, self.generators[name] = name not in self.generators, generator
-            if is_new and not _is_meant_to_agree(analysis, generator):
-                evidence.streams[name] = {state_mark(generator)}
-            if is_new:
-                evidence.late_generators[name] = pickle.dumps(generator)
+    def _report_draws(self) -> None:
+        for name, (start, before) in list(self._undrawn.items()):
+            if rng_state.fingerprint(generator := self.generators[name]) != before:
+                del self._undrawn[name]
+                with self._checking("the dataset's random generators") as report:
+                    report.draws[name] = digests.draw_digests(start, generator)
+
+    def _adopt_late_generators(self, report: WorkerReport) -> None:
+        found = discovery.own_generators(discovery.walk(self._spec, loads_here=True, whole=True))
+        late = {name: found[name] for name in found if name not in self.generators}
+        self.generators.update(found)
+        report.late_generators = {name: pickle.dumps(made) for name, made in late.items()}
+        if late and self._spec.audit:
+            analysis = DatasetAnalysis(self._spec, loads_here=True)
+            for name, generator in late.items():
+                if not _is_meant_to_agree(analysis, generator):
+                    report.draws[name] = {digests.state_digest(generator)}
 
 
 def _is_meant_to_agree(analysis: DatasetAnalysis, generator: Any) -> bool:
     """It is seeded while loading, or shuffles a stream that workers then divide."""
-    reseeded = any(
-        r.trace.methods_called_on(generator) & {"seed", "manual_seed"} for r in analysis.datasets
-    )
+    seeding = {"seed", "manual_seed"}
+    if any(each.usage.methods_called_on(generator) & seeding for each in analysis.datasets):
+        return True
     shuffles = analysis.code_names("shuffle", "permutation", "randperm", "sample")
-    return reseeded or (
-        analysis.spec.is_iterable and shuffles and analysis.code_names("num_workers")
-    )
+    return analysis.spec.is_iterable and shuffles and analysis.code_names("num_workers")
+
+
+def _first_disturbed(files: list[WatchedFile]) -> WatchedFile | None:
+    """A shared file that someone has sought in, or an unshared one that this worker has grown."""
+    for file in files:
+        with contextlib.suppress(OSError):  # the dataset has closed it
+            status = os.fstat(file.descriptor)
+            offset = os.lseek(file.descriptor, 0, os.SEEK_CUR)
+            if status.st_ino != file.inode:
+                continue
+            if not file.is_shared and offset > file.offset:
+                return file
+            went_back = offset < file.offset or (file.is_at_end and offset < status.st_size)
+            if file.is_shared and went_back and offset != file.offset:
+                return file
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,14 @@ class Hazard(NamedTuple):
     max_workers: int
     problem: str
     fix: str
+
+
+class ConnectionUse(enum.IntFlag):
+    """The circumstances in which a worker has read from a connection that it inherited."""
+
+    UNDER_LOCK = enum.auto()  # one that processes share
+    BY_WORKER_ID = enum.auto()  # the dataset knows which worker it is in
+    REQUEST_SENT = enum.auto()  # it was taken for a log, so its answer awaits the next reader
 
 
 @dataclass
@@ -28,6 +37,20 @@ class StartHistory:
     not_the_forks_fault: set[object] = field(default_factory=set)
     # By inode, the inherited connections that loading needs: each with its worker, or None for all.
     connections: dict[int, int | None] = field(default_factory=dict)
+    samples_are_compared: bool = False  # a map-style dataset's workers have given enough of them
+
+    def grant_connection(self, inode: int, worker: int, workers: int, use: ConnectionUse) -> bool:
+        """Leave it to this worker, if no other worker can then take its answers."""
+        if ConnectionUse.UNDER_LOCK in use:
+            self.connections[inode] = None
+        elif workers == 1:
+            self.connections[inode] = worker
+        elif ConnectionUse.BY_WORKER_ID in use:
+            self.connections.setdefault(inode, worker)
+        return inode in self.granted_to(worker)
+
+    def granted_to(self, worker: int) -> frozenset[int]:
+        return frozenset(key for key, owner in self.connections.items() if owner in (None, worker))
 
 
 class StartPlan(NamedTuple):

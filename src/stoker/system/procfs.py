@@ -22,6 +22,7 @@ _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FORKED_WITHOUT_EXEC = 0x40
 _STACK_READ = 1024
 _MAX_LOOKS = 40
+_OWN_BUFFERS = ("/memfd:stoker", "/dev/shm/stoker")
 _BYSTANDER = "stoker-sampler"
 
 
@@ -188,17 +189,42 @@ def open_regular_files() -> list[int]:
     return found
 
 
-def files_being_written(pid: int) -> set[str]:
-    """Ordinary files that are open for writing alone, and not to append to, as logs are."""
+def sockets(pid: int | str) -> set[str]:
+    """The names of the sockets that a process has open."""
     found = set()
     with contextlib.suppress(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir() if on_linux_route() else ():
+        for name in os.listdir(f"/proc/{pid}/fd") if on_linux_route() else ():
             with contextlib.suppress(OSError):
-                info = Path(f"/proc/{pid}/fdinfo/{link.name}").read_bytes()
-                flags = int(info.partition(b"flags:")[2].partition(b"\n")[0] or b"0", 8)
-                if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY and link.is_file():
-                    found.add(os.readlink(link))
-    return found
+                found.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+    return {name for name in found if name.startswith("socket:")}
+
+
+def files_being_changed(pid: int) -> set[str]:
+    """The ordinary files that a process may write to, or has locked. Raises OSError if unknown."""
+    found = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            info = Path(f"/proc/{pid}/fdinfo/{link.name}").read_bytes()
+            flags = int(info.partition(b"flags:")[2].partition(b"\n")[0] or b"0", 8)
+            if b"\nlock:" in info:
+                found.add(f"{os.readlink(link)} (locked by {pid})")
+            elif flags & os.O_ACCMODE != os.O_RDONLY and link.is_file():
+                found.add(os.readlink(link))
+    return {name for name in found if not name.startswith(_OWN_BUFFERS)}
+
+
+def has_shared_memory(pid: int) -> bool:
+    """Whether it can write to memory that others see, as multiprocessing's locks and queues have.
+
+    stoker's own buffers and the mappings of devices do not count. Raises OSError if unknown.
+    """
+    lines = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).splitlines()
+    paths = (line.split(maxsplit=5)[-1] for line in lines if " rw-s " in line)
+    return any(
+        path.startswith(("/dev/shm/", "/dev/zero")) or not path.startswith("/dev/")
+        for path in paths
+        if not path.startswith(_OWN_BUFFERS)
+    )
 
 
 def path_of(descriptor: int) -> str:

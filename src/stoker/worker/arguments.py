@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker.fetch.spec import FetchSpec
 from stoker.fetch.worker_status import STATUS_FIELDS
-from stoker.safety.analysis import Repair
+from stoker.safety.analysis import Repair, WatchedFile
 from stoker.system.lifeline import Pipe
 from stoker.system.shared_file import Mapping, SharedFile
 from stoker.transport.channel import Channel
@@ -26,6 +26,8 @@ class WorkerSetup(NamedTuple):
     state: WorkerState = WorkerState()  # of its predecessor, or from a checkpoint
     resumes_stream: bool = False  # from `state`, in place of starting it
     threads: int = 1  # where "auto" starts
+    compares_samples: bool = False  # its first ones, with the other workers'
+    connections: frozenset[int] = frozenset()  # the inodes of inherited ones that it may read
 
 
 @dataclass
@@ -34,6 +36,7 @@ class InheritedSpec:
 
     spec: FetchSpec
     repairs: tuple[Repair, ...]
+    watched_files: tuple[WatchedFile, ...]
     collector_was_on: bool
 
 
@@ -46,7 +49,7 @@ class StatusBuffer:
 
     @classmethod
     def create(cls) -> StatusBuffer:
-        file = SharedFile.create("board")
+        file = SharedFile.create("status")
         file.reserve(0, _SIZE)
         return cls(file)
 

@@ -20,19 +20,29 @@ from stoker.fetch.failure import Failure
 from stoker.fetch.fetcher import FetchContext, Fetcher
 from stoker.fetch.iterable import IterableFetcher, StreamStep
 from stoker.fetch.map_style import MapFetcher
-from stoker.fetch.spec import EndOfStream
-from stoker.fetch.worker_status import HELPER_THREAD, MILLICORES, PHASE, STOP, TASK, Phase, Stopped
-from stoker.safety import provisions
+from stoker.fetch.spec import EndOfStream, FetchSpec
+from stoker.fetch.worker_status import (
+    HELPER_THREAD,
+    MILLICORES,
+    PHASE,
+    SOCKETS,
+    STOP,
+    TASK,
+    Phase,
+    Stopped,
+)
+from stoker.inspect import discovery, graph
 from stoker.safety.analysis import DatasetAnalysis
 from stoker.safety.monitor import WorkerMonitor
 from stoker.scheduling.request import BatchRequest
-from stoker.system import lifeline, memory, native_pools, procfs
+from stoker.system import WINDOWS, connections, lifeline, memory, native_pools, procfs
 from stoker.transport import packing
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel
 from stoker.transport.slab import LEND_FROM
-from stoker.worker import signals
+from stoker.worker import payload, signals
 from stoker.worker.arguments import InheritedSpec, WorkerChannels, WorkerSetup
+from stoker.worker.connections import ConnectionGuard
 from stoker.worker.inbox import Inbox
 from stoker.worker.payload import PickledSpec
 from stoker.worker.protocol import Load, Result, SlabUse
@@ -77,6 +87,7 @@ class _WorkerLoop:
         self._failed_to_start = False
         self._stream_failure: Failure | None = None  # answers the next task
         self._sigterm = signals.SigtermGuard(status)
+        self._connections: ConnectionGuard | None = None
         self._thread_times: procfs.ThreadTimes | None = None
 
     def run(self, source: InheritedSpec | PickledSpec) -> None:
@@ -99,7 +110,7 @@ class _WorkerLoop:
                 self._status[TASK] = work.task
                 self._sigterm.update()
                 with memory.rarer_collections(wanted=last_seconds < _QUICK_BATCH):
-                    result = self._answer(work)
+                    result = self._answer_guarded(work) if self._connections else self._answer(work)
                 self._sigterm.die_if_self_sent()
                 last_seconds = result.seconds
                 self._status[PHASE] = Phase.IDLE
@@ -116,28 +127,48 @@ class _WorkerLoop:
         else:
             spec = source.open()
             gc.freeze()
-        native_pools.cap(forked=isinstance(source, InheritedSpec), blas=spec.caps_native_threads)
+        forked = isinstance(source, InheritedSpec)
+        if spec.audit and not WINDOWS:
+            self._guard_connections(spec, forked=forked)
+        self._status[SOCKETS] = len(procfs.sockets("self"))
+        native_pools.cap(forked=forked, blas=spec.caps_native_threads)
         torch_private.redirect_shared_storage(self._allocate_for_collate)
         rng_state.seed_worker(setup.base_seed, setup.id)
         seed = setup.base_seed + setup.id
         torch_private.set_worker_info(setup.id, setup.workers, seed, spec.dataset)
         if spec.worker_hook is not None:
             spec.worker_hook(setup.id, self._status)
-        build_copies = provisions.copy_builder(spec)
+        build_copies = discovery.copy_builder(spec)
         build_copies()
         self._status[PHASE] = Phase.WORKER_INIT
         if spec.worker_init_fn is not None:
             spec.worker_init_fn(setup.id)
         self._status[PHASE] = Phase.STARTING
         analysis = DatasetAnalysis(spec, loads_here=True)
-        self._monitor = WorkerMonitor(analysis, setup.state.late_generators)
+        self._monitor = WorkerMonitor(
+            analysis,
+            setup.state.late_generators,
+            source.watched_files if isinstance(source, InheritedSpec) else (),
+            compares=setup.compares_samples,
+        )
+        if self._connections is not None and self._connections.unchecked:
+            self._monitor.note_unchecked(self._connections.unchecked)
+        self._is_sequential = spec.is_iterable or self._monitor.has_cursor
+        if self._connections and spec.is_iterable:
+            # What a stream takes from another process's queue would be lost if it started over.
+            packages = {graph.package_of(type(node.value)) for node in analysis.nodes}
+            self._can_reload = "multiprocessing" not in packages and not setup.resumes_stream
+        else:
+            self._can_reload = not self._monitor.has_cursor
         self._rng_tracker = rng_state.RngTracker(self._monitor.generators)
         if not spec.by_sample:
-            self._rng_tracker.changes()  # only what loading moves need be sent, and saved
+            self._rng_tracker.moved()  # only what loading moves need be sent, and saved
         if not setup.resumes_stream:
             self._rng_tracker.restore(setup.state.rng_states)
+        if self._connections:
+            self._rng_tracker.keep_states()
         kind = IterableFetcher if spec.is_iterable else MapFetcher
-        seeder = provisions.make_seeder(analysis) if spec.by_sample else None
+        seeder = analysis.make_seeder() if spec.by_sample else None
         self._remembers_draws = seeder is None
         self._fetcher: Fetcher = kind(
             spec,
@@ -154,6 +185,12 @@ class _WorkerLoop:
                 generators=self._rng_tracker.generators,
             ),
         )
+
+    def _guard_connections(self, spec: FetchSpec, *, forked: bool) -> None:
+        inherited = connections.open_descriptors() if forked else payload.received_descriptors()
+        others = [descriptor for descriptor in inherited if descriptor != self._channel.fileno()]
+        self._connections = ConnectionGuard(self._status, others, self._setup.connections)
+        self._connections.has_worker_init = spec.worker_init_fn is not None
 
     def awaiting_stack(self) -> str:
         """A suspended coroutine's frames, in the form of faulthandler's dump."""
@@ -194,7 +231,61 @@ class _WorkerLoop:
         in_collate = self._status[PHASE] == Phase.COLLATE
         return self._allocate(size) if in_collate else torch.UntypedStorage(size)
 
-    def _answer(self, load: Load) -> Result:
+    def _answer_guarded(self, load: Load) -> Result:
+        """Loads again a batch that has read from an inherited connection: see `ConnectionGuard`."""
+        guard = self._connections
+        assert guard is not None
+        if self._broken is not None:
+            guard.end_batch(is_sound=not guard.was_read())
+            return self._answer(load)
+        fetcher = self._fetcher
+        can_reload = self._can_reload and not getattr(fetcher, "consumed", 0)
+
+        def fetch(request: BatchRequest) -> Any:
+            while True:
+                try:
+                    batch = fetcher.fetch(request)
+                except Exception:
+                    if self._is_settled(guard, can_reload=can_reload, failed=True):
+                        raise
+                else:
+                    if self._is_settled(guard, can_reload=can_reload, failed=bool(fetcher.dropped)):
+                        return batch
+                    del batch
+                self._rewind()
+                if (failure := self._stream_failure) is not None:
+                    self._stream_failure = None
+                    guard.end_batch(is_sound=not guard.was_read())
+                    raise failure.rebuild()
+
+        if self._stream_failure is not None and can_reload and guard.was_read():
+            self._rewind()
+        if self._stream_failure is not None:
+            guard.end_batch(is_sound=not guard.was_read())
+        result = self._answer(load, fetch)
+        if self._setup.workers == 1 and self._remembers_draws:
+            # A stream cannot be handed to a replacement later on, so it gets what torch gives it.
+            guard.give_back(everything=self._is_sequential)
+        return result
+
+    @staticmethod
+    def _is_settled(guard: ConnectionGuard, *, can_reload: bool, failed: bool) -> bool:
+        was_read = guard.was_read()
+        if was_read and can_reload:
+            return False
+        guard.end_batch(is_sound=not (was_read and failed))
+        return True
+
+    def _rewind(self) -> None:
+        """Go back to where the current batch began."""
+        self._fetcher.forget()
+        self._monitor.forget_batch()
+        if self._remembers_draws:
+            self._rng_tracker.rewind()
+        if isinstance(self._fetcher, IterableFetcher):
+            self._start_epoch()
+
+    def _answer(self, load: Load, fetch: Callable[[BatchRequest], Any] | None = None) -> Result:
         failure, self._stream_failure = self._broken or self._stream_failure, None
         if failure is not None:
             result = Result(load.task, failure, None, [], None, {}, None)
@@ -209,7 +300,7 @@ class _WorkerLoop:
         try:
             request = BatchRequest._make(packing.unpack(load.request))
             pack = self._pack if request.part is None else self._pack_part
-            outcome = self._timed(pack, fetcher.fetch(request), arena)
+            outcome = self._timed(pack, (fetch or fetcher.fetch)(request), arena)
         except EndOfStream:
             outcome = None
         except Stopped:

@@ -20,7 +20,7 @@ import torch
 
 from stoker.fetch import diagnosis, rng_state
 from stoker.fetch.spec import FetchSpec
-from stoker.safety import provisions
+from stoker.inspect import discovery
 from stoker.system import WINDOWS
 from stoker.system.shared_file import Mapping, SharedFile
 from stoker.transport import by_value, packing
@@ -30,6 +30,11 @@ from stoker.worker import main_module
 from stoker.worker.main_module import MainModule
 
 _received_descriptors: list[int] = []
+
+
+def received_descriptors() -> list[int]:
+    """Those that came with this worker's pickled dataset."""
+    return list(_received_descriptors)
 
 
 class Unpicklable(Exception):
@@ -50,7 +55,7 @@ class Payload:
         self._main = main_module.describe()
         self._as_torch = not (in_place_of_fork or spec.by_sample)
         # A fork would have seen the globals as they are now, not as an import leaves them.
-        found = provisions.named_globals(spec) if in_place_of_fork else []
+        found = discovery.named_globals(spec) if in_place_of_fork else []
         self._globals = [entry for entry in found if self._can_pickle(entry)]
         self._environment = dict(os.environ) if in_place_of_fork else None
         self._collector = _Collector()

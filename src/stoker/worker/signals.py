@@ -19,6 +19,7 @@ if sys.platform == "linux":
     DUMP_STACK = signal.SIGRTMIN + 11
     REPORT_ALARM = signal.SIGRTMIN + 12
     INTERRUPT = signal.SIGRTMIN + 13  # not SIGTERM, which a worker may be holding back
+    CONNECTION_WRITTEN = signal.SIGURG  # not one that queues, as a logger may raise thousands
 elif sys.platform != "win32":
     DUMP_STACK = signal.SIGINFO
     REPORT_ALARM = signal.SIGXCPU

@@ -90,23 +90,23 @@ def _needs_workers(loader: Any) -> bool:
 
 
 def _why_stateful(analysis: DatasetAnalysis) -> str:
-    if (hazard := audit.inspect(analysis.spec, 2, forking=True).hazard) is not None:
+    if (hazard := audit.inspect(analysis, 2, forking=True).hazard) is not None:
         return hazard.problem
     if analysis.spec.is_iterable:
         return ""
-    if cursors.steps_through_something(analysis):
+    if any(cursors.through_records(analysis)):
         return "__getitem__ takes what is next, whatever its index"
-    for use in (use for reader in analysis.datasets for use in reader.trace.uses.values()):
+    for use in (use for reader in analysis.datasets for use in reader.usage.uses.values()):
         if bytecode.ADVANCE in use.methods_called:
             return f"reading a sample changes {use.label}"
     return ""
 
 
 def _side_effect(analysis: DatasetAnalysis) -> str:
-    for trace in analysis.traces:
-        if calls := sorted(_WRITING.intersection(n for code in trace.codes for n in code.co_names)):
+    for usage in analysis.usages:
+        if calls := sorted(_WRITING.intersection(n for code in usage.codes for n in code.co_names)):
             return f"its code calls {calls[0]}()"
-        for use in trace.uses.values():
+        for use in usage.uses.values():
             if graph.package_of(type(use.value)) == "multiprocessing" and use.methods_called:
                 return f"it shares {use.label} with other processes"
     return ""
@@ -122,7 +122,7 @@ def _running_pools() -> tuple[str, ...]:
 
 def _functions(analysis: DatasetAnalysis) -> tuple[Function, ...]:
     """Those that surely run come first."""
-    codes = [code for trace in analysis.traces for code in trace.codes]
+    codes = [code for usage in analysis.usages for code in usage.codes]
     codes += [node.value.__code__ for node in analysis.of_type(types.FunctionType)]
     found = [
         Function(

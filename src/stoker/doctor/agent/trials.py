@@ -39,6 +39,7 @@ from stoker.fetch.spec import FetchSpec
 from stoker.loader import DataLoader
 from stoker.pool import launch
 from stoker.safety import audit
+from stoker.safety.analysis import DatasetAnalysis
 from stoker.system import cores, native_pools, procfs
 
 _MAX_LOADERS = 2
@@ -99,7 +100,7 @@ def run(folder: Folder, recipes: list[LoaderRecipe], *, stopped: bool) -> None:
 
 
 def _in_a_fork(recipe: LoaderRecipe, plan: TrialPlan, changes: dict[str, Any], seed: int) -> Trial:
-    repairs = audit.inspect(recipe.spec, 2, forking=True).repairs
+    repairs = audit.inspect(DatasetAnalysis(recipe.spec), 2, forking=True).repairs
     reader, writer = os.pipe()
     with open(reader, "rb") as answer:
         with open(writer, "wb") as reply:

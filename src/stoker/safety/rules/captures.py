@@ -14,8 +14,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stoker.safety.advice import BUILD_PER_WORKER
 from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Repair
-from stoker.safety.rules import BUILD_PER_WORKER
 from stoker.system import procfs
 
 _IDENTITY = ("FRAME_COUNT", "FPS", "FOURCC", "BITRATE")

@@ -1,9 +1,15 @@
-"""A dataset that hands out "the next record" gives the same records from each of its copies."""
+"""A dataset that hands out "the next record", and so gives the same ones from each of its copies.
+
+Only a cursor that is certain costs workers. Any other is a suspicion, which the workers' first
+samples confirm or not: see `scheduling.repeats`.
+"""
 
 from __future__ import annotations
 
+import gc
 import io
 import itertools
+import mmap
 import os
 import queue
 import re
@@ -11,60 +17,130 @@ import stat
 import types
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+import torch
+
+from stoker.inspect import graph
 from stoker.inspect.graph import is_a
-from stoker.safety import bytecode
+from stoker.safety import advice, bytecode
 from stoker.safety.analysis import AnalysedDataset, DatasetAnalysis, Finding, Hazard
-from stoker.safety.key_use import KeyUse
-from stoker.safety.rules import SPLIT_BY_WORKER
-from stoker.safety.usage import FOLLOWED, AttributeUse, CodeUsage, methods
+from stoker.safety.usage import FOLLOWED, AttributeUse, CodeUsage, KeyUse, methods
+from stoker.scheduling.repeats import Suspicion
+from stoker.system import connections
 
 TAKING = frozenset({"get", "get_nowait", "pop", "popleft", "popitem"})
 GIVING = frozenset({"put", "put_nowait", "append", "appendleft", "extend", "insert", "add"})
 QUEUES = (queue.Queue, queue.SimpleQueue)
-
 _READING_ON = frozenset({"read", "readline", "readinto", "retrieve", bytecode.NEXT})
-STEPPING = _READING_ON | {"next", "__next__", "fetchone", "fetchmany", "grab"}
+_STEPPING = _READING_ON | {"next", "__next__", "fetchone", "fetchmany", "grab"}
+_BY_LINE = frozenset({"readline", bytecode.NEXT, bytecode.LOOP})
 _POSITIONING = frozenset({"seek", "set", "set_key", "set_range", "execute", "open", "fileno"})
+_REFILLING = GIVING | {bytecode.STORE, "__setitem__"}
 _NAMES_A_SEED = re.compile("rng|rand|seed|gen")
+_ENDLESS = (itertools.count, itertools.cycle, itertools.repeat)
+_DATA = (*graph.ATOMS, *graph.CONTAINERS, np.ndarray, torch.Tensor)
+_MIN_RECORDS = 8
+_MAX_WRAPPERS = 4
+
+Cursor = tuple[AnalysedDataset, AttributeUse]
 
 
-def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
-    for dataset, use in find(analysis):
+def check(
+    analysis: DatasetAnalysis, *, persistent: bool, batch_size: int | None
+) -> Iterator[Finding]:
+    for dataset, use in certain(analysis):
         if not _is_split_by_worker(analysis, dataset, use):
             how = "__iter__ reads on" if dataset.is_iterable else "__getitem__ takes what is next"
-            problem = f"{how} from {use.label}, so each worker would repeat the same records"
-            yield Hazard(1, problem, SPLIT_BY_WORKER)
+            problem = (
+                f"{dataset.class_name}.{how} from {use.label}, so each worker would repeat the "
+                "same records"
+            )
+            if not persistent:
+                problem += ". Every epoch has a new worker, which restarts at the first record"
+            yield Hazard(1, problem, advice.for_cursor(analysis, dataset, use, batch_size))
 
 
-def find(analysis: DatasetAnalysis) -> Iterator[tuple[AnalysedDataset, AttributeUse]]:
-    for dataset in analysis.datasets:
-        for use in dataset.trace.uses.values():
-            if _is_handle(use.value):
-                in_turn = _reads_handle_in_turn(analysis, dataset, use)
-            else:
-                in_turn = dataset.key_use < KeyUse.SELECTS and _is_cursor(dataset, use)
-            if in_turn:
+def certain(analysis: DatasetAnalysis) -> Iterator[Cursor]:
+    for dataset, use in _candidates(analysis):
+        if _is_handle(use.value):
+            if not _is_shared_under_lock(analysis, use):
+                yield dataset, use
+        elif dataset.key_use < KeyUse.SELECTS:
+            is_counter = type(use.value) is int or is_a(use.value, _ENDLESS)
+            has_records = not is_counter and _has_records(use)
+            if has_records or (dataset.ignores_key and _is_deterministic(dataset.usage)):
                 yield dataset, use
 
 
-def steps_through_something(analysis: DatasetAnalysis) -> bool:
-    """Wider than `find`: also where the key has a say. Such a worker cannot be replaced."""
-    return next(find(analysis), None) is not None or any(
-        bytecode.NEXT in use.methods_called and _is_cursor(dataset, use)
-        for dataset in analysis.datasets
-        for use in dataset.trace.uses.values()
+def through_records(analysis: DatasetAnalysis) -> Iterator[Cursor]:
+    """Wider than `certain`: also where the index has a say. A new copy would repeat records."""
+    yield from certain(analysis)
+    yield from ((dataset, use) for dataset, use in _candidates(analysis) if _has_records(use))
+
+
+def suspicion(analysis: DatasetAnalysis) -> Suspicion:
+    uses = (
+        use for each in analysis.datasets if each.is_iterable for use in each.usage.uses.values()
     )
+    if any(through_records(analysis)) or any(map(_is_loop_over_records, uses)):
+        return Suspicion.READS_RECORDS
+    if any(_candidates(analysis)) or any(dataset.ignores_key for dataset in analysis.datasets):
+        return Suspicion.POSSIBLE
+    return Suspicion.NONE
+
+
+def reads_a_file_in_turn(analysis: DatasetAnalysis) -> bool:
+    by_descriptor = analysis.code_names("read") and any(
+        type(use.value) is int and use.value > 2 and bytecode.ARGUMENT in use.methods_called
+        for dataset in analysis.datasets
+        if "os" in dataset.usage.names
+        for use in dataset.usage.uses.values()
+    )
+    return by_descriptor or any(_is_handle(use.value) for _, use in _candidates(analysis))
+
+
+def uses_process_lock(analysis: DatasetAnalysis) -> bool:
+    return any(
+        graph.package_of(type(use.value)) in ("multiprocessing", "filelock")
+        and hasattr(type(use.value), "__enter__")
+        for dataset in analysis.datasets
+        for use in dataset.usage.uses.values()
+    )
+
+
+def _candidates(analysis: DatasetAnalysis) -> Iterator[Cursor]:
+    for dataset in analysis.datasets:
+        for use in dataset.usage.uses.values():
+            if _is_handle(use.value):
+                is_candidate = _reads_handle_in_turn(analysis, dataset, use)
+            else:
+                is_candidate = _is_stepped(dataset, use)
+            if is_candidate:
+                yield dataset, use
+
+
+def _is_shared_under_lock(analysis: DatasetAnalysis, use: AttributeUse) -> bool:
+    """Workers may take turns at one file, unless their buffers would tear its lines apart."""
+    if not is_a(use.value, io.IOBase) or not uses_process_lock(analysis):
+        return False
+    if is_a(use.value, io.RawIOBase) or use.methods_called.isdisjoint(_BY_LINE):
+        return True
+    try:
+        return os.fstat(use.value.fileno()).st_size <= io.DEFAULT_BUFFER_SIZE
+    except (OSError, ValueError):
+        return False
 
 
 def _is_split_by_worker(
     analysis: DatasetAnalysis, dataset: AnalysedDataset, use: AttributeUse
 ) -> bool:
     """Asking for the worker's id is not enough in worker_init_fn, where it is mostly for a seed."""
-    own, init = dataset.trace.names, analysis.init_trace.names
+    own, init = dataset.usage.names, analysis.init_usage.names
     if "get_worker_info" in own and not own.isdisjoint({"id", "num_workers"}):
         return True
-    for set_up in analysis.init_trace.uses.values():  # as in: dataset.worker = worker_id
+    for set_up in analysis.init_usage.uses.values():  # as in: dataset.worker = worker_id
         name = set_up.label.rpartition(".")[2]
         is_read = name in own and set_up.owner is dataset.node.value
         if is_read and bytecode.STORE in set_up.methods_called and not _NAMES_A_SEED.search(name):
@@ -97,9 +173,9 @@ def _reads_handle_in_turn(
         # One that rewinds first is an ordinary unsplit stream, which is reported as such.
         reads = handed_on or not methods_called.isdisjoint(_READING_ON | {bytecode.LOOP})
         return (
-            reads and "seek" not in dataset.trace.names and methods_called.isdisjoint(_POSITIONING)
+            reads and "seek" not in dataset.usage.names and methods_called.isdisjoint(_POSITIONING)
         )
-    if dataset.key_use < KeyUse.SELECTS and not dataset.trace.draws_at_random:
+    if dataset.key_use < KeyUse.SELECTS and not dataset.usage.draws_at_random:
         # Nothing is there to seek to but the start, once the end is reached.
         return handed_on or not methods_called.isdisjoint(_READING_ON)
     return (
@@ -109,38 +185,92 @@ def _reads_handle_in_turn(
     )
 
 
-def _is_readable(handle: object) -> bool:
-    return not isinstance(handle, io.IOBase) or (not handle.closed and handle.readable())
+def _is_readable(handle: Any) -> bool:
+    return not is_a(handle, io.IOBase) or (not handle.closed and handle.readable())
 
 
-def _is_device(handle: object) -> bool:
-    try:
-        return isinstance(handle, io.IOBase) and stat.S_ISCHR(os.fstat(handle.fileno()).st_mode)
-    except (OSError, ValueError, AttributeError):
-        return False
+def _is_device(handle: Any) -> bool:
+    """Or a connection, whose records come once however many copies of it there are."""
+    with graph.best_effort():
+        if is_a(handle, io.IOBase):
+            mode = os.fstat(descriptor := handle.fileno()).st_mode
+            is_pipe = stat.S_ISFIFO(mode) and connections.find([descriptor], parent=os.getpid())
+            return stat.S_ISCHR(mode) or stat.S_ISSOCK(mode) or bool(is_pipe)
+    return False
 
 
-def _is_cursor(dataset: AnalysedDataset, use: AttributeUse) -> bool:
-    """A source that makes up its samples is none: it differs between workers, as their seeds do."""
-    value, methods_called, at_random = use.value, use.methods_called, dataset.trace.draws_at_random
-    if is_a(value, QUEUES):
-        return (
-            bool(methods_called & TAKING) and not methods_called & GIVING
-        )  # one that gives back is a pool
-    if type(value) is int or is_a(value, (itertools.count, itertools.cycle)):
-        counts = (
-            bytecode.NEXT in methods_called
-            or {bytecode.ADVANCE, bytecode.ARGUMENT} <= methods_called
-        )
-        return counts and dataset.ignores_key and not at_random
+def _is_stepped(dataset: AnalysedDataset, use: AttributeUse) -> bool:
+    """Whether each sample moves it on. It may still be no more than a source of noise."""
+    value, called = use.value, use.methods_called
+    in_turn = dataset.key_use < KeyUse.SELECTS
+    if is_a(value, QUEUES):  # one that is given back to is a pool
+        return in_turn and bool(called & TAKING) and not called & GIVING
+    if type(value) is int:
+        is_read = bytecode.SUBSCRIPT in called or (in_turn and bytecode.ARGUMENT in called)
+        return bytecode.ADVANCE in called and is_read
     if is_a(value, (list, deque, set, dict)):
-        refilled = not methods_called.isdisjoint(GIVING | {bytecode.STORE, "__setitem__"})
-        return bool(methods_called & (TAKING - {"get"})) and not (refilled and at_random)
-    if is_a(value, types.GeneratorType) and value.gi_frame is not None:
+        return in_turn and bool(called & (TAKING - {"get"}))
+    steps = called & _STEPPING - (use.called_with_arguments & {"read"})  # that looks something up
+    return bool(steps if in_turn else steps - {"read"}) and called.isdisjoint(_POSITIONING)
+
+
+def _has_records(use: AttributeUse) -> bool:
+    """Whether what it steps through is stored, and so is the same in each copy."""
+    value = use.value
+    if type(value) is int:
+        return bytecode.SUBSCRIPT in use.methods_called
+    if is_a(value, (list, deque, set, dict)):
+        return use.methods_called.isdisjoint(_REFILLING)
+    if value is None:  # it is opened later
+        return True
+    return _is_handle(value) or is_a(value, QUEUES) or _draws_nothing(value, _MAX_WRAPPERS)
+
+
+def _draws_nothing(iterator: Any, depth: int) -> bool:
+    """Whether an iterator is certain to draw no random number."""
+    if is_a(iterator, types.GeneratorType):
         inside = CodeUsage()
-        inside.follow_frame(value.gi_frame)
-        if inside.draws_at_random:
-            return False
-    # With arguments, read() looks something up.
-    steps = methods_called & STEPPING - (use.asked & {"read"})
-    return bool(steps) and methods_called.isdisjoint(_POSITIONING)
+        if iterator.gi_frame is not None:
+            inside.follow_frame(iterator.gi_frame)
+        return bool(inside.codes) and _is_deterministic(inside)
+    if _is_cursor(iterator) or is_a(iterator, (io.IOBase, mmap.mmap)):
+        return True
+    if callable(iterator) or is_a(iterator, _ENDLESS):
+        return False
+    if type(iterator).__module__ not in ("builtins", "itertools", "collections", "_collections"):
+        return False
+    parts = gc.get_referents(iterator)
+    parts += [item for part in parts if type(part) is tuple for item in part[:_MIN_RECORDS]]
+    inner = (part for part in parts if callable(part) or hasattr(type(part), "__next__"))
+    return depth > 0 and all(_draws_nothing(part, depth - 1) for part in inner)
+
+
+def _is_cursor(value: Any) -> bool:
+    """Of a database: by the standard interface, or as an ordered store has them."""
+    kind = type(value)
+    return hasattr(kind, "fetchone") or (hasattr(kind, "key") and hasattr(kind, "value"))
+
+
+def _is_deterministic(usage: CodeUsage) -> bool:
+    """Whether all the code was followed, and none of it can draw a random number."""
+
+    def is_known(value: Any) -> bool:
+        if is_a(value, (types.FunctionType, type)):
+            return graph.is_users(value) and not graph.is_installed(value)
+        if is_a(value, types.GeneratorType):
+            return value.gi_frame is None or value.gi_frame.f_code in usage.codes
+        if is_a(value, (*_DATA, *_ENDLESS)) or not graph.is_installed(type(value)):
+            return True
+        return _draws_nothing(value, _MAX_WRAPPERS)
+
+    is_followed = usage.is_complete and all(is_known(use.value) for use in usage.uses.values())
+    return is_followed and not usage.may_need_a_seed
+
+
+def _is_loop_over_records(use: AttributeUse) -> bool:
+    value = use.value
+    if bytecode.LOOP not in use.methods_called or not is_a(value, _DATA):
+        return False
+    if is_a(value, graph.CONTAINERS):
+        return graph.size(value) >= _MIN_RECORDS and not callable(graph.probe(value)[0][1])
+    return is_a(value, (np.ndarray, torch.Tensor))

@@ -29,10 +29,10 @@ def refuse_shared_handles(analysis: DatasetAnalysis) -> None:
 
 def shared_handle(analysis: DatasetAnalysis) -> AttributeUse | None:
     for dataset in analysis.datasets:
-        uses = dataset.trace.uses.values()
+        uses = dataset.usage.uses.values()
         if any(is_a(use.value, _LOCKS) for use in uses):
             continue
-        seeks_descriptor = "lseek" in dataset.trace.names
+        seeks_descriptor = "lseek" in dataset.usage.names
         for use in uses:
             if _is_moved(use) or (seeks_descriptor and _is_open(use)):
                 return use

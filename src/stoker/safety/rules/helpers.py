@@ -1,4 +1,4 @@
-"""A thread pool counts on threads that a forked worker does not have."""
+"""The standard library's thread pools and HTTP connections, which can start afresh in a worker."""
 
 from __future__ import annotations
 
@@ -23,6 +23,12 @@ def check(analysis: DatasetAnalysis) -> Iterator[Finding]:
             if node.value._state == pools.RUN:
                 start = functools.partial(_start_again, pools.ThreadPool, node.value)
                 yield Repair(start, _WHAT.format(node.path))
+    # Unlike most clients, this one neither tests a kept connection nor recovers from a broken one.
+    if (client := sys.modules.get("http.client")) is not None:
+        for node in analysis.of_type(client.HTTPConnection):
+            if vars(node.value).get("sock") is not None:
+                what = f"Each worker opens a connection of its own in place of {node.path}."
+                yield Repair(node.value.close, what)  # closing a copy sends the server nothing
 
 
 def _forget_threads(executor: Any) -> None:
