@@ -7,8 +7,8 @@ from stoker.compat import rng_memory
 from stoker.fetch import rng_state
 
 
-@pytest.fingerprint.parametrize("raw", [True, False], ids=["raw bytes", "unknown layout"])
-@pytest.fingerprint.parametrize(
+@pytest.mark.parametrize("raw", [True, False], ids=["raw bytes", "unknown layout"])
+@pytest.mark.parametrize(
     ("generator", "draw"),
     [
         (random, random.random),

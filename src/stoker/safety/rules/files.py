@@ -148,7 +148,7 @@ def _python_holder(file: _OpenFile) -> type | None:
         kinds = {id(io.FileIO), id(io.TextIOWrapper)}
         found: list[type] = []
         for holder in [each for each in gc.get_objects() if id(type(each)) in kinds]:
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or no file's
+            with graph.best_effort():  # it is closed, or has no descriptor
                 found += [type(holder)] if holder.fileno() == file.descriptor else []
         _holders[key] = io.TextIOWrapper if io.TextIOWrapper in found else next(iter(found), None)
     return _holders[key]
@@ -183,7 +183,7 @@ def _is_standard_stream(file: _OpenFile) -> bool:
 def _reached_files(analysis: DatasetAnalysis) -> dict[int, Node]:
     found: dict[int, Node] = {}
     for node in analysis.of_type(_FILES):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with graph.best_effort():  # it is closed, or has no descriptor
             descriptor = node.value.fileno()
             if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode):
                 found.setdefault(descriptor, node)
