@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import sys
 from multiprocessing import forkserver
 
 import pytest
@@ -45,6 +46,8 @@ def pytest_runtest_makereport(item):
 def nothing_left_behind(request):
     baseline = Baseline()
     yield
+    if (host := sys.modules.get("stoker.cache.host")) is not None:
+        host.forget()  # a process keeps its store until it ends
     # The traceback of a failed test keeps its loaders alive, which is no leak of theirs.
     failed = request.node.stash.get(FAILED, False)
     leaks = [] if failed else baseline.lasting_leaks()

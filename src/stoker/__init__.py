@@ -12,6 +12,7 @@ _HOMES = {
     "PerWorker": "per_worker",
     "SharedList": "shared_list",
     "StokerWarning": "errors",
+    "cached": "cache.functions",
     "install": "installation",
     "rng": "sample_rng",
 }
@@ -23,11 +24,13 @@ __all__ = [
     "PerWorker",
     "SharedList",
     "StokerWarning",
+    "cached",
     "install",
     "rng",
 ]
 
 if TYPE_CHECKING:
+    from stoker.cache.functions import cached
     from stoker.errors import StokerWarning
     from stoker.installation import install
     from stoker.loader import DataLoader

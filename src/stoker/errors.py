@@ -38,6 +38,7 @@ Kind = Literal[
     "input",  # a reader left something out, or found it amiss
     "fast-images",  # a kernel disagreed with the library, and is turned off
     "device",  # a quick route to the device failed, so a plainer one is used
+    "cache",  # the cache is smaller than asked, or a function is not cached
     "checkpoint",  # a resume is not exact
     "spawned",  # forked workers failed, so workers are spawned
     "fewer",  # one worker loads, or the training process

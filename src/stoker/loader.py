@@ -54,6 +54,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             of mistakes. Workers are still supervised.
         fast_images: Run Pillow's and torchvision's usual operations on stoker's kernels, with the
             same bits.
+        cache: Bytes, or a size such as "8G". Keep decoded images and the results of
+            `stoker.cached` functions, in one copy for all workers, epochs and ranks of this host.
     """
 
     schedule: Literal["batch", "sample"] | None
@@ -69,6 +71,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     executor: Executor
     audit: bool
     fast_images: bool
+    cache: int | None
     _options: options.Options
     _state: LoaderState
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
@@ -115,6 +118,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         executor: Executor = "local",
         audit: bool = True,
         fast_images: bool = True,
+        cache: int | str | None = None,
     ) -> None:
         given = options.Options(
             schedule,
@@ -130,6 +134,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             executor,
             audit,
             fast_images,
+            cache,
         )
         extra = options.resolve_all(given)
         own = vars(self)
@@ -236,6 +241,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             worker_hook=None if observer is None else observer.worker_hook or observation.no_hook,
             audit=extra.audit,
             fast_images=extra.fast_images,
+            cache=_cache_spec(extra, observer) if extra.cache or observer else None,
         )
         sampler = engine.SamplerInfo(
             self.batch_sampler if batched else self.sampler,
@@ -355,6 +361,14 @@ def _engine() -> Any:
     return types.SimpleNamespace(
         wrapped_state=wrapped_state, **{each.__name__: each for each in needed}
     )
+
+
+def _cache_spec(extra: options.Options, observer: observation.Observer | None) -> Any:
+    if not (extra.cache or (observer is not None and observer.measures_cache)):
+        return None
+    from stoker.cache.host import CacheSpec
+
+    return CacheSpec.of_loader(int(extra.cache or 0), is_remote=extra.executor == "ray")
 
 
 def _is_ours(kind: type, name: str) -> bool:

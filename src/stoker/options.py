@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 
+from stoker.cache import sizes
 from stoker.compat import torch_private
 from stoker.errors import show, warn
 from stoker.fetch.spec import ErrorPolicy, Executor, Threads
@@ -37,6 +38,7 @@ class Options(NamedTuple):
     executor: Executor
     audit: bool
     fast_images: bool
+    cache: int | str | None  # bytes, once resolved
 
 
 class _Rule(NamedTuple):
@@ -126,6 +128,10 @@ def resolve(name: str, value: Any) -> Any:
         )
     if name == "device" and value is not None:
         return _usable_device(value)
+    if name == "cache" and value is not None:
+        if (size := sizes.parse_size(value)) is None:
+            raise ValueError(f"cache must be {sizes.FORMS}, but got cache={show(value)}")
+        return size
     if name in _RULES:
         _check(name, _RULES[name], value)
     return value
@@ -136,7 +142,7 @@ def resolve_all(given: Options) -> Options:
         return given
     resolved = Options._make(map(resolve, given._fields, given))
     if given.device is None and given.batch_transform is None:  # or they would be kept alive
-        _checked_last[0] = given
+        _checked_last[0] = resolved
     return resolved
 
 

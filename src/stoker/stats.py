@@ -54,6 +54,16 @@ class Stats:
     """The share of image work, in pixels, that stoker's kernels did. None if there was none."""
     fast_image_note: str = ""
     """Why the kernels are off, or else the line that kept the most work off them."""
+    cache_hits: int = 0
+    """Images and calls of `stoker.cached` functions that `cache=` served."""
+    cache_misses: int = 0
+    """Those that it did not have."""
+    cache_bytes: int = 0
+    """What the host's cache holds, for all loaders and ranks."""
+    cache_size: int = 0
+    """The most that it may hold."""
+    cache_needed: int = 0
+    """The size that would hold everything that it has been offered so far."""
     device_route: str = ""
     """How batches reach `device`: "registered", "pinned" or "plain". Empty without a device."""
     device_note: str = ""
@@ -81,6 +91,11 @@ class Stats:
             "threads": self.threads,
             "worker_memory": sum(self.worker_memory),
             "fast_image_share": self.fast_image_share or 0.0,
+            "cache_hits": self.cache_hits,
+            "cache_misses": self.cache_misses,
+            "cache_bytes": self.cache_bytes,
+            "cache_size": self.cache_size,
+            "cache_needed": self.cache_needed,
             "device_route": self.device_route,
             "start_method": self.start_method,
             "start_reason": self.start_reason,
@@ -106,6 +121,10 @@ class Stats:
             "Workers": f"{self.workers}, threads {self.threads}",
             "Start": f"{self.start_method}. {self.start_reason}",
             "Images": images,
+            "Cache": self.cache_size
+            and f"{self.cache_hits:,} hits, {self.cache_misses:,} misses. It holds "
+            f"{show_bytes(self.cache_bytes)} of {show_bytes(self.cache_size)}; "
+            f"{show_bytes(self.cache_needed)} would hold everything",
             "Device": self.device_route and f"{self.device_route} copies. {self.device_note}",
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",

@@ -102,12 +102,14 @@ def test_batches_and_draws_are_those_of_local_workers():
 
 
 @on_cluster
-def test_images_take_the_fast_path():
+def test_images_take_the_fast_path_and_are_cached_on_each_node():
     pytest.importorskip("torchvision")
     from tests.images.test_in_loaders import AUGMENTED, Photos
 
-    assert_like_local(Photos(AUGMENTED[0]), shuffle=True)
-    assert _open_loaders[-1].stats().fast_image_share > 0.7
+    assert_like_local(Photos(AUGMENTED[0]), shuffle=True, cache="16M")
+    stats = _open_loaders[-1].stats()
+    assert stats.fast_image_share > 0.7
+    assert stats.cache_hits > 0  # a worker finds what those of the last epoch left on its node
 
 
 @on_cluster

@@ -5,7 +5,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.doctor.records import Call, ContainerSize, Frame, Function, Note, ResourceSample, Stack
+from stoker.doctor.records import (
+    CacheUse,
+    Call,
+    ContainerSize,
+    Frame,
+    Function,
+    Note,
+    ResourceSample,
+    Stack,
+)
 from tests.doctor.loops import FILE, NAME, READ, SITE, SOURCE, TRAINER, Loop
 
 DATASET = "".join(SOURCE.splitlines(keepends=True)[:-1])
@@ -51,9 +60,34 @@ def test_a_transform_that_gives_samples_their_shape_stays_in_the_dataset():
 def test_samples_that_never_change_are_loaded_once(dataset):
     source = f"{DATASET}loader = DataLoader({dataset}, 8)"
     _, found = advice(Loop(4, source=source).epoch(sample=0.02))
-    loader = pasted(found.code, Rows=lambda _: range(8), rows=range(8))["loader"]
-    assert type(loader.dataset).__name__ == "SharedList"
-    assert [batch.tolist() for batch in loader] == [list(range(8))]
+
+    class Rows:
+        def __init__(self, name):
+            pass
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return index
+
+    loader = pasted(found.code, Rows=Rows, rows=Rows("a"))["loader"]
+    assert [batch.tolist() for _ in range(2) for batch in loader] == [list(range(8))] * 2
+    assert loader.stats().cache_hits == 8
+
+
+def test_decoding_that_a_cache_would_keep_gets_one_of_the_right_size():
+    loop = in_a_transform("RandomResizedCrop", below_users_line=True)
+    found = advice(loop.add(CacheUse(NAME, 100, 0, 0, 100 * 500_000, 0.5)))[-1]
+    assert 'cache="41G"' in found.code and "37.3 GiB" in found.message
+    assert found.gain == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize(("capacity", "count"), [(1 << 30, 1), (40 << 30, 0)])
+def test_a_cache_that_is_too_small_gets_a_larger_size(capacity, count):
+    loop = in_a_transform("RandomResizedCrop", below_users_line=True)
+    found = advice(loop.add(CacheUse(NAME, 100, capacity, 100 * 500_000, 0, 0)))
+    assert sum('cache="41G"' in each.code for each in found) == count
 
 
 def test_a_slow_sampler_gets_no_threads():

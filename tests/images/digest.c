@@ -65,7 +65,7 @@ static void run_pixel_kernels(void) {
     const Plane packed = noise(3 * width, height, 1);
     drop_padding(&color, packed.data);
     out = noise(width, height, 4);
-    add_padding(packed.data, &out);
+    add_padding(packed.data, 3 * width, &out);
     report("padding", out);
     for (int i = 0; i < 768; i++) table[i] = draw(256) / 255.0f;
     const Plane floats = noise(3 * width, height, 4);

@@ -50,6 +50,9 @@ def calls(kernels, rng):
     weights = tuple(rng.uniform(-9, 9) for _ in range(9))
     yield out, (kernels.convolve, source, out, weights, rng.uniform(-9, 9), 0)
     yield out, (kernels.add_padding, image(3 * width, height, np.uint8).copy(), out)
+    rows = image(3 * width + 5, height, np.uint8).copy()
+    step = rows.shape[1] + rng.choice([0, 0, 0, 1, -9, -(10**6)])
+    yield out, (kernels.add_padding, rows.reshape(-1)[rng.randrange(7) :], out, step)
     extremes = [0, 1, 1e300, -1e18, float("nan"), float("inf")]
     matrix = tuple(rng.choice([rng.uniform(-2, 2)] * 30 + extremes) for _ in range(6))
     out = output(other, height, np.uint32)

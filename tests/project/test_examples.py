@@ -27,8 +27,9 @@ def only_warning(stderr: str) -> str:
         ("silent_hang.py", "epoch 0: 20 samples\nepoch 1: 20 samples\nepoch 2: 20 samples"),
         ("threaded_reads.py", "48 images, 48 with the right pixels"),
         ("lmdb_shards_per_worker.py", "2048 records, 2048 distinct, refilled in 4 workers"),
+        ("cached_volumes.py", "16 hits, 8 misses"),
     ],
-    ids=["opencv_transform", "silent_hang", "threaded_reads", "lmdb_shards_per_worker"],
+    ids=["opencv_transform", "silent_hang", "threaded_reads", "lmdb_per_worker", "cached_volumes"],
 )
 def test_example_runs_without_a_warning(name: str, result: str, tmp_path: Path) -> None:
     stdout, stderr = run_as_main(tmp_path, EXAMPLES / name)

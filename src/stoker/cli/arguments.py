@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+from stoker.cache.sizes import parse_size
+
 _MAX_THREADS = 1024
 
 
@@ -35,8 +35,7 @@ def _seconds(text: str) -> float:
 
 
 def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", text.lower())
-    if not found or (size := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
+    if (size := parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"must be a size such as 512M or 4G, but got {text!r}")
     return size
 
@@ -59,6 +58,7 @@ LOADER_FLAGS: dict[str, dict[str, Any]] = {
     "max_restarts": {"type": _count(0), "metavar": "N", "help": "worker restarts in an epoch"},
     "stall_warning": {"type": _seconds, "metavar": "SECONDS", "help": "report a stall after this"},
     "memory_limit": {"type": _size, "metavar": "SIZE", "help": "of batches in flight, such as 4G"},
+    "cache": {"type": _size, "metavar": "SIZE", "help": "keep decoded images, such as 8G"},
     "executor": {"choices": ["local", "ray"], "help": "where workers run"},
     "progress": {"action": "store_const", "const": True, "help": "show a bar for each epoch"},
     "audit": {

@@ -114,6 +114,17 @@ class ImageWork(NamedTuple):
     slow_line: str  # "file:line: cause", with the file's base name
 
 
+class CacheUse(NamedTuple):
+    """A loader's use of `cache=` so far. Without one, the decoding that it could have kept."""
+
+    loader: str
+    samples: int
+    capacity: int
+    needed: int
+    offered_bytes: int
+    offered_share: float  # of the time spent loading
+
+
 class Stack(NamedTuple):
     """A stack that ticks refer to by its number."""
 
@@ -225,6 +236,7 @@ KINDS = (
     Call,
     Work,
     ImageWork,
+    CacheUse,
     Stack,
     Tick,
     ResourceSample,

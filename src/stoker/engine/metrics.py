@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stoker.cache.counts import CacheCounts
 from stoker.engine.observation import Observer, Work
 from stoker.errors import log, show
 from stoker.fetch.timing import Timing
@@ -35,6 +36,7 @@ class Metrics:
     # Seconds, summed over workers.
     busy = collate = transfer = cpu = 0.0
     images = ImageCounts()
+    cache = CacheCounts()
     device_route: DeviceRoute | None = None
     slowest: Sequence[SlowSample] = ()
     _worker_memory: Sequence[int] = ()
@@ -84,6 +86,12 @@ class Metrics:
             stages = timing.collate_seconds, timing.pack_seconds
             work = Work(*where, timing.began, seconds, cpu, *stages, timing.samples, size, times)
             self.observer.worked(work)
+
+    def add_cache_counts(self, counts: CacheCounts) -> list[str]:
+        """Returns the warnings among them that no worker has sent before."""
+        news = [message for message in counts.warnings if message not in self.cache.warnings]
+        self.cache = self.cache.then(counts)
+        return news
 
     def worked_briefly(self, seconds: float, collate_seconds: float) -> None:
         """Too quick to be worth more timing, and so not waiting for anything."""
@@ -137,6 +145,11 @@ class Metrics:
             },
             slowest=list(self.slowest),
             worker_memory=list(self._worker_memory),
+            cache_hits=self.cache.hits,
+            cache_misses=self.cache.misses,
+            cache_bytes=self.cache.used,
+            cache_size=self.cache.capacity,
+            cache_needed=self.cache.needed,
             fast_image_share=self.images.share,
             fast_image_note=self.images.off_reason or self.images.slow_line or "",
             device_route="" if self.device_route is None else self.device_route.name,

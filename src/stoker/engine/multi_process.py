@@ -235,6 +235,9 @@ class MultiProcessIter:
         self._metrics.worked(
             (worker, pid), result.seconds, result.cpu_seconds, timing, key_at, size
         )
+        if result.cache_counts is not None:
+            news = self._metrics.add_cache_counts(result.cache_counts)
+            self._running.warnings += [("cache", message) for message in news]
         if result.image_counts is not None:
             self._metrics.images += result.image_counts
             if result.image_counts.mismatch:

@@ -30,6 +30,9 @@ class Observer:
     """Called with a worker's number and progress cells in each worker, before worker_init_fn, and
     with None in the training process for each iterator that loads there. It may be pickled."""
 
+    measures_cache = False
+    """Whether a loader with no `cache=` adds up the decoding that one could keep."""
+
     def entered(self, at: float, *, new_epoch: bool) -> None:
         """The loop has called iter(), or else next()."""
 

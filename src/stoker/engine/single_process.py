@@ -172,6 +172,9 @@ class SingleProcessIter:
         seconds = time.monotonic() - began
         metrics, fetcher = self._metrics, self._fetcher
         metrics.samples += len(fetcher.keys)
+        if fetcher.caching is not None:
+            for message in metrics.add_cache_counts(fetcher.caching.session.take()):
+                self._state.warnings.warn("cache", message)
         if (counts := fetcher.fast_images.take()) is not None:
             metrics.images += counts
             if counts.mismatch:

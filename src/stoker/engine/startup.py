@@ -249,7 +249,7 @@ class RunningPool:
         self._state.start_history.samples_are_compared |= self.checks.has_compared_samples
         while self.warnings:
             kind, message = self.warnings.pop(0)
-            is_recurring = kind in ("stall", "restart")
+            is_recurring = kind in ("stall", "restart", "cache")
             (self._state.warnings.warn if is_recurring else self._state.warnings.warn_once)(
                 kind, message
             )

@@ -8,6 +8,7 @@ import itertools
 import time
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from stoker.fetch.executors import AsyncExecutor, SampleExecutor, ThreadSlot
@@ -17,7 +18,6 @@ from stoker.fetch.seeding import identify_sample
 from stoker.fetch.spec import Dropped, FetchSpec
 from stoker.fetch.timing import SampleTimes
 from stoker.fetch.worker_status import POSITION, STOP, Stopped
-from stoker.images import FastImages
 from stoker.scheduling import seeds
 from stoker.scheduling.request import BatchRequest
 
@@ -40,9 +40,9 @@ class BatchBuilder:
         read: Read,
         rows: RowWriter | None,
         times: SampleTimes | None,
-        fast_images: FastImages,
+        scope: AbstractContextManager[None],
     ) -> None:
-        self._fast_images = fast_images
+        self._scope = scope
         self._spec, self._context, self._request, self._read = spec, context, request, read
         self._rows, self._times = rows, times
         # Threads share the generators, so seeding them for one sample would mean nothing.
@@ -82,7 +82,7 @@ class BatchBuilder:
         return [self._dropped[attempt] for attempt in sorted(self._dropped)]
 
     def _load_in_thread(self, row: int, slot: ThreadSlot) -> None:
-        with self._fast_images:
+        with self._scope:
             self._load(row, slot)
 
     def _load(self, row: int, slot: ThreadSlot | None) -> None:

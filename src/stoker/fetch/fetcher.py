@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextvars import Token
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch.utils.data import default_collate, default_convert
 
@@ -28,6 +28,9 @@ from stoker.fetch.worker_status import PHASE, Phase
 from stoker.images import FastImages
 from stoker.scheduling import seeds
 from stoker.scheduling.request import BatchRequest
+
+if TYPE_CHECKING:
+    from stoker.cache.context import Caching
 
 # An exit is no way for a sample to end: it would pass for the end of the epoch, or of the program.
 SAMPLE_ERRORS = (Exception, SystemExit)
@@ -62,13 +65,23 @@ class FetchContext:
 class Fetcher:
     """Makes batches one at a time. The public attributes describe the latest, until `forget`."""
 
+    caching: Caching | None = None
+
     def __init__(self, spec: FetchSpec, context: FetchContext) -> None:
         self._spec = spec
         self._context = context
         self._status = context.status
         self._rows: RowWriter | None = None
         self.stopwatch = Stopwatch(context.status, watched=spec.worker_hook is not None)
-        self.fast_images = FastImages(spec.fast_images, type(spec.dataset))
+        self.fast_images = FastImages(spec.fast_images, None if spec.cache else type(spec.dataset))
+        # What the user's code runs in.
+        self._scope: contextlib.AbstractContextManager[None] = self.fast_images
+        if spec.cache is not None:
+            from stoker.cache.context import Caching
+
+            self._scope = self.caching = Caching(
+                spec.cache, self.fast_images, rng_state.fingerprint, has_threads=spec.threads != 1
+            )
         self.samples: Any = []
         self.keys: Sequence[Any] = ()
         self.dropped: list[Dropped] = []
@@ -79,7 +92,7 @@ class Fetcher:
     def fetch(self, request: BatchRequest) -> Any:
         token = self._renew_rng(request)
         try:
-            with self.fast_images:
+            with self._scope:
                 return self._fetch(request)
         finally:
             sample_rng.source.reset(token)

@@ -58,6 +58,8 @@ class IterableFetcher(Fetcher):
     may_be_spent = is_stateful = False
 
     def start_epoch(self) -> None:
+        if self.caching is not None:
+            self.caching.start_epoch()
         self.consumed = self._batches = 0
         self._ended, self._spares = True, list[Any]()
         self._status[PHASE] = Phase.OPENING_STREAM

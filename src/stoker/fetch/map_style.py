@@ -54,6 +54,8 @@ class MapFetcher(Fetcher):
             )
 
     def start_epoch(self) -> None:
+        if self.caching is not None:
+            self.caching.start_epoch()
         self._by_tensor = tensor_dataset.applies_to(self._spec)
         self._by_batch = reads_whole_batches(self._spec)
         self._read = self._sample_reader()
@@ -216,7 +218,7 @@ class MapFetcher(Fetcher):
             read,
             self._rows,
             self.stopwatch.times,
-            self.fast_images,
+            self._scope,
         )
         self._status[POSITION], self._status[PHASE] = first, Phase.SAMPLE
         if self._spec.threads != 1:

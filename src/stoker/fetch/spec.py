@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, default_collate
 from stoker.scheduling.request import BatchRequest
 
 if TYPE_CHECKING:  # importing stoker reaches this file, and must stay cheap
+    from stoker.cache.host import CacheSpec
     from stoker.fetch.failure import Failure
 
 ErrorPolicy = Literal["raise", "skip", "replace"]
@@ -38,6 +39,7 @@ class FetchSpec:
     worker_hook: WorkerHook | None = None
     audit: bool = True
     fast_images: bool = True
+    cache: CacheSpec | None = None
     is_iterable: bool = field(init=False)
 
     def __post_init__(self) -> None:

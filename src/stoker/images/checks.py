@@ -63,6 +63,11 @@ def ready(operation: str) -> bool:
     return failure is None
 
 
+def is_testing() -> bool:
+    """Whether this thread is running a self-test."""
+    return bool(_testing) and threading.get_ident() in list(_testing.values())
+
+
 def is_due(operation: str) -> bool:
     """Whether this call of the operation is one of those that are compared with the library's."""
     if _testing:

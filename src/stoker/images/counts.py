@@ -6,8 +6,10 @@ import os
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 from stoker.images.payoff import TRACING_COST
 
@@ -60,6 +62,7 @@ class _ThreadState(threading.local):
     """`counts` is None unless this thread is on the fast path."""
 
     counts: ImageCounts | None = None
+    load_cached: Callable[[Any], None] | None = None  # loads an image file by way of `cache=`
 
 
 thread = _ThreadState()

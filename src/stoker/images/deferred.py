@@ -80,11 +80,20 @@ def recipe_in(image: Any) -> Recipe | None:
     """The image's recipe, if it has one or is a JPEG file whose decode can be put off."""
     fields = getattr(image, "__dict__", {})
     core = fields.get(CORE)
+    if core is None and "tile" in fields and thread.load_cached is not None:
+        thread.load_cached(image)
+        core = fields.get(CORE)
     if type(core) is Recipe:
         agrees = fields["_mode"] == core.mode and fields["_size"] == core.size
-        return core if agrees and (type(image) is Image.Image or is_usual(image)) else None
-    if core is None and "tile" in fields and is_usual(image):
-        return _defer_decode(image)
+        # Tiles are left to load if a file has been turned to another frame.
+        is_loaded = type(image) is Image.Image or (is_usual(image) and not image.tile)
+        return core if agrees and is_loaded else None
+    if core is None and "tile" in fields and is_usual(image) and checks.ready("crop"):
+        found = defer_decode(image)
+        if isinstance(found, Recipe):
+            return found
+        if (counts := thread.counts) is not None and not _counted.holds(image):
+            counts.add_slow(f"decoding {found}", image.width * image.height)
     return None
 
 
@@ -113,15 +122,14 @@ def image_of(recipe: Recipe, like: Any = None) -> Any:
     return image
 
 
-def _defer_decode(image: Any) -> Recipe | None:
-    """Does all that ImageFile.load does but decode, if the decode is certain to succeed."""
-    if not checks.ready("crop"):
-        return None
+def defer_decode(image: Any) -> Recipe | str:
+    """Does all that ImageFile.load does but decode, if the decode is certain to succeed.
+
+    Otherwise it says what kind of file this is.
+    """
     found = _read_jpeg(image)
     if isinstance(found, str):
-        if (counts := thread.counts) is not None and not _counted.holds(image):
-            counts.add_slow(f"decoding {found}", image.width * image.height)
-        return None
+        return found
     recipe = Recipe(image.mode, image.size, Decode(found))
     recipe.hold(len(found))
     image.map = None

@@ -28,14 +28,21 @@ class Patch:
     """One function of a class or module. With no `fast`, it is only required to be unchanged."""
 
     def __init__(
-        self, owner: Any, name: str, fast: Callable[..., Any] | None, *, checked: bool = False
+        self,
+        owner: Any,
+        name: str,
+        fast: Callable[..., Any] | None,
+        *,
+        checked: bool = False,
+        unless: Callable[[Any], bool] | None = None,
     ) -> None:
+        """`checked`: it gets spot checks, `unless` that is true of the result."""
         self._owner = owner
         self._name = name
         self._original = vars(owner)[name]
         self._hook = self._original
         if fast is not None:
-            self._hook = _make_hook(self._original, fast, name if checked else None)
+            self._hook = _make_hook(self._original, fast, name if checked else None, unless)
         package = getattr(owner, "__module__", owner.__name__).partition(".")[0]
         # functools.wraps copies a function's __module__, but not its globals.
         home = getattr(self._original, "__globals__", {}).get("__name__", "")
@@ -55,7 +62,7 @@ class Patch:
             setattr(self._owner, self._name, self._original)
 
 
-def _make_hook(original: Any, fast: Callable[..., Any], checked_as: str | None) -> Any:
+def _make_hook(original: Any, fast: Callable[..., Any], checked_as: str | None, unless: Any) -> Any:
     @functools.wraps(original)
     def hook(*args: Any, **kwargs: Any) -> Any:
         counts = thread.counts
@@ -72,7 +79,7 @@ def _make_hook(original: Any, fast: Callable[..., Any], checked_as: str | None) 
             if result.pixels:
                 counts.add_slow(*result)
             return original(*args, **kwargs)
-        if checked_as is not None and checks.is_due(checked_as):
+        if checked_as is not None and checks.is_due(checked_as) and not (unless and unless(result)):
             return checks.compare(checked_as, result, lambda: original(*args, **kwargs))
         return result
 

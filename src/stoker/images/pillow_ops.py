@@ -12,6 +12,7 @@ import math
 import operator
 import platform
 import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -83,12 +84,15 @@ def load(self: Any) -> Declined | None:
     core = self.__dict__.get(CORE)
     if core is not None and type(core) is not Recipe:
         return UNCOUNTED
-    caller = sys._getframe(2)
+    return None if discards_result(sys._getframe(2)) and recipe_in(self) is not None else UNCOUNTED
+
+
+def discards_result(caller: FrameType) -> bool:
+    """Of the call to `load` that this frame is making."""
     code = caller.f_code
     # The instructions that follow the call, less the inline caches, which are zero.
     following = code.co_code[caller.f_lasti + 2 : caller.f_lasti + 32 : 2].lstrip(b"\0")
-    discards = following and following[0] == _POP_TOP and "load" in code.co_names
-    return None if discards and recipe_in(self) is not None else UNCOUNTED
+    return bool(following) and following[0] == _POP_TOP and "load" in code.co_names
 
 
 def copy(self: Any) -> Any:
@@ -259,7 +263,7 @@ def transform(
     ink = 0 if fillcolor is None else _ink("RGB", fillcolor)
     if not (usual and is_usual_size(*map(int, size)) and type(size) is tuple) or ink is None:
         return _decline(self, "transform with these arguments")
-    if recipe_in(self) is None and vars(self).get(CORE) is None:
+    if vars(self).get(CORE) is None and (self.format != "JPEG" or recipe_in(self) is None):
         return UNCOUNTED  # Pillow copies `info` first, and loading a file can add to it
     if not checks.ready("transform") or (recipe := recipe_for(self)) is None:
         return _decline(self, "transform")

@@ -55,13 +55,20 @@ class Step(Protocol):
         """The whole result, by Pillow."""
 
 
+class Origin(Protocol):
+    """What `cache=` knows of where a recipe's pixels come from."""
+
+    def derive(self, source: Recipe, made: Recipe) -> Recipe:
+        """The recipe to use for `made`, which is `source` with one more step."""
+
+
 class Recipe:
     """Stands where a Pillow image keeps its pixels. It has either a step or the pixels.
 
     Threads may share one, so `step` is always read before `pixels`, and cleared after it is set.
     """
 
-    __slots__ = ("depth", "held", "mode", "pixels", "size", "step", "was_read")
+    __slots__ = ("depth", "held", "mode", "origin", "pixels", "size", "step", "was_read")
 
     def __init__(self, mode: str, size: Size, step: Step | None, depth: int = 0) -> None:
         self.mode = mode
@@ -71,6 +78,7 @@ class Recipe:
         self.pixels: Any = None
         self.held = 0
         self.was_read = False
+        self.origin: Origin | None = None
 
     def __del__(self, total: _Held = held) -> None:
         total.size -= self.held
@@ -83,6 +91,8 @@ class Recipe:
 
     def then(self, step: Step, size: Size) -> Recipe:
         recipe = Recipe(self.mode, size, step, self.depth + 1)
+        if self.origin is not None:
+            recipe = self.origin.derive(self, recipe)
         if recipe.depth > MAX_DEPTH or held.size > MAX_HELD_BYTES:
             recipe.evaluate()
         return recipe

@@ -18,7 +18,7 @@ from torch.nn.modules import module as torch_modules
 
 from stoker.compat.plain_tensors import is_plain
 from stoker.images import _kernels, checks, outputs, pillow_ops, recipes
-from stoker.images.deferred import is_usual, recipe_for
+from stoker.images.deferred import is_usual, recipe_for, recipe_in
 from stoker.images.patches import UNCOUNTED, Declined, Patch, count_fast
 
 MAX_TABLES = 64
@@ -277,6 +277,12 @@ def pad(img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant") -
     return pillow_ops.expand(img, padding, (fill, fill, fill))
 
 
+def _may_be_cached(image: Any) -> bool:
+    """A spot check would compute its input whole, and `cache=` would then keep that."""
+    recipe = recipe_in(image)
+    return recipe is not None and recipe.origin is not None
+
+
 def _require_unchanged(classes: Sequence[type]) -> list[Patch]:
     methods = ("__call__", "forward", "transform", "_transform")
     return [Patch(kind, name, None) for kind in classes for name in methods if name in vars(kind)]
@@ -297,9 +303,9 @@ def make_v1_patches() -> list[Patch]:
         Patch(functional, "to_tensor", _conversion(functional.to_tensor)),
         Patch(functional, "pil_to_tensor", _conversion(functional.pil_to_tensor)),
         Patch(v1._functional_tensor, "normalize", normalize, checked=True),
-        Patch(functional, "pad", pad, checked=True),
-        Patch(functional, "crop", crop, checked=True),
-        Patch(functional, "hflip", hflip, checked=True),
+        Patch(functional, "pad", pad, checked=True, unless=_may_be_cached),
+        Patch(functional, "crop", crop, checked=True, unless=_may_be_cached),
+        Patch(functional, "hflip", hflip, checked=True, unless=_may_be_cached),
         Patch(functional, "normalize", None),
         *_require_unchanged((v1.ToTensor, v1.PILToTensor, v1.Normalize, v1.ConvertImageDtype)),
     ]

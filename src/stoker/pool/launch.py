@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -130,6 +131,8 @@ def _launch(
 def _guarded_fork(spec: FetchSpec, found: Audit) -> Iterator[InheritedSpec]:
     if spec.fast_images:
         images.preload()
+    if spec.cache is not None:
+        importlib.import_module("stoker.cache.context").preload()
     was_on = gc.isenabled()
     gc.disable()  # until the child has frozen what it inherits
     try:

@@ -20,6 +20,7 @@ import threadpoolctl
 import torch
 
 from stoker import errors
+from stoker.cache.host import CacheSpec
 from stoker.compat import torch_private
 from stoker.errors import add_note, warn
 from stoker.fetch import diagnosis, rng_state
@@ -183,6 +184,7 @@ class ProcessEnv(NamedTuple):
     libraries: list[str]
     default_dtype: str
     blas_threads: int
+    cache: CacheSpec | None = None  # the host opens the store, so that it outlives each worker
 
     @classmethod
     def capture(cls, libraries: list[str], *, caps_blas: bool, ray_sends_code: bool) -> ProcessEnv:

@@ -72,7 +72,7 @@ class ActorPool:
             libraries,
             caps_blas=self._spec.caps_native_threads,
             ray_sends_code=self._session.sends_code,
-        )
+        )._replace(cache=self._spec.cache)
         self._spec_reference = session.import_ray().put(data)
         started: list[Worker] = []
         try:

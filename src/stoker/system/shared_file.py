@@ -22,6 +22,7 @@ PAGE = mmap.PAGESIZE
 _MFD_CLOEXEC = 1
 _MADV_REMOVE = 9
 _MADV_POPULATE_READ = 22
+_MADV_POPULATE_WRITE = 23
 _WORTH_CHECKING = 16 << 20
 _NO_MEMFD = (errno.ENOSYS, errno.EPERM, errno.EACCES)  # an emulated kernel, or a security policy
 
@@ -113,7 +114,9 @@ def _adopt(duplicate: Any) -> SharedFile:
 class Mapping:
     """A SharedFile in this address space. Unlike mmap.mmap it holds no descriptor."""
 
-    def __init__(self, file: SharedFile, size: int, *, private: bool = False) -> None:
+    def __init__(
+        self, file: SharedFile, size: int, *, private: bool = False, offset: int = 0
+    ) -> None:
         """`private`: a page that is written to becomes this process's own."""
         self.size = size
         self.backed = size  # bytes from the start that have pages
@@ -121,14 +124,13 @@ class Mapping:
         self.pinned = 0  # bytes from the start that a device driver has locked
         self._unpins: dict[int, Callable[[int], object]] = {}  # by the process that pinned it
         if sys.platform == "win32":
-            self._view = mmap.mmap(
-                file.descriptor, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
-            )
+            mode = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+            self._view = mmap.mmap(file.descriptor, size, access=mode, offset=offset)
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._view))
             return
         access = mmap.PROT_READ | mmap.PROT_WRITE
         sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-        self.address: int = _libc().mmap(None, size, access, sharing, file.descriptor, 0)
+        self.address: int = _libc().mmap(None, size, access, sharing, file.descriptor, offset)
         if self.address == -1:
             raise _out_of_memory(size, f"the system refused: {os.strerror(ctypes.get_errno())}")
         weakref.finalize(self, _unmap, self.address, size, self._unpins).atexit = False
@@ -137,6 +139,11 @@ class Mapping:
         """Enter reserved pages in one call, four times faster than a fault for each."""
         if self._takes_advice:
             _libc().madvise(self.address, size, _MADV_POPULATE_READ)
+
+    def populate(self) -> bool:
+        """Back all of it with pages. False if that failed, and a write could be a bus error."""
+        advice = self.address, self.size, _MADV_POPULATE_WRITE
+        return self._takes_advice and _libc().madvise(*advice) == 0
 
     def pin(self, lock: Callable[[int, int], None], unlock: Callable[[int], object]) -> None:
         """Have a device driver lock the backed pages, until `unpin` or until this is unmapped."""

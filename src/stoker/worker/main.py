@@ -334,6 +334,7 @@ class _WorkerLoop:
             timing,
             queued,
             fetcher.fast_images.take(),
+            None if fetcher.caching is None else fetcher.caching.session.take(),
         )
 
     def _seconds_queued(self) -> float | None:

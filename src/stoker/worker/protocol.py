@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from stoker.cache.counts import CacheCounts
 from stoker.fetch.failure import Failure
 from stoker.fetch.iterable import StreamStep
 from stoker.fetch.spec import Dropped
@@ -86,4 +87,5 @@ class Result(NamedTuple):
     timing: Timing = Timing()
     queued_seconds: float = 0.0  # waiting for a core; measured only while "auto" scales
     image_counts: ImageCounts | None = None
+    cache_counts: CacheCounts | None = None
     failed_to_start: bool = False  # before worker_init_fn, so that no task can be loaded

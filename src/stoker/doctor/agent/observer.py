@@ -27,6 +27,7 @@ from stoker.doctor.agent.process import MemoryMonitor, agent_here
 from stoker.doctor.agent.profiler import LoaderProfiler
 from stoker.doctor.folder import CALL_SLOTS, CALLS, DONE, TRYING, Folder
 from stoker.doctor.records import (
+    CacheUse,
     Call,
     Frame,
     ImageWork,
@@ -163,6 +164,8 @@ class _TrainingProcess:
 class _Observer(observation.Observer):
     """Turns what one loader reports into records."""
 
+    measures_cache = True
+
     def __init__(self, folder: Folder, loader: Any) -> None:
         self._folder = folder
         self._loader = weakref.ref(loader)
@@ -172,6 +175,7 @@ class _Observer(observation.Observer):
         self._notes = Counter[str]()
         self._has_delivered = False
         self._totals_due = 0.0
+        self._samples = 0  # with those that were loaded ahead
         if tuple(self._site) not in _sites:
             _sites.add(tuple(self._site))
             folder.append(os.getpid(), [LoaderCreated(self._site)])
@@ -257,6 +261,11 @@ class _Observer(observation.Observer):
         if images.share is not None or images.off_reason:
             notes = images.off_reason or "", images.slow_line or ""
             self._agent.add(ImageWork(self._name, images.fast, images.slow, *notes))
+        cache = metrics.cache
+        if self._samples and (cache.capacity or cache.offered_bytes):
+            sizes = cache.capacity, cache.needed, cache.offered_bytes
+            share = cache.offered_seconds / (metrics.busy or 1)
+            self._agent.add(CacheUse(self._name, self._samples, *sizes, share))
 
     def _note_error(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -270,6 +279,7 @@ class _Observer(observation.Observer):
             self._note("interrupted", type(error).__name__, [])
 
     def worked(self, work: observation.Work) -> None:
+        self._samples += work.samples
         times = work.sample_times
         self._agent.add(
             Work(

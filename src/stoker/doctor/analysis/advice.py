@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from stoker.doctor.analysis import (
+    caching,
     failures,
     findings,
     hotspots,
@@ -70,6 +71,7 @@ def advise(evidence: LoaderEvidence) -> Iterator[Finding]:
     found = [better] if better else []
     if better is None or (evidence.slowness == "transfer" and not better.measured):
         found += remedies.less_work(evidence)
+    found += caching.for_decoding(evidence)
     # Advice with no gain of its own is dropped only if the advice beside it gains too little.
     stated = [advice.gain for advice in found if advice.gain is not None]
     if max(stated, default=math.inf) >= _MIN_GAIN:
@@ -108,8 +110,9 @@ def _for_a_lost_cache(evidence: LoaderEvidence) -> Iterator[Finding]:
         "Make the loader once, before the loop over epochs. "
         * (history.instances > 1)
         + "Pass persistent_workers=True, so that the cache outlives the epoch. With shuffling, "
-        "each worker comes to hold all of it: if that is too much, fill it in __init__. The gain "
-        "is for a cache that is full after the first epoch."
+        "each worker comes to hold all of it: for one copy, put @stoker.cached on the function "
+        "that fills it, and pass cache=. The gain is for a cache that is full after the first "
+        "epoch."
     )
     code = rewrite.with_arguments(history, {"persistent_workers": True})
     share = 1 - wall(evidence.attribution.ticks["transfer"]) / (wall(history.ticks) or 1)

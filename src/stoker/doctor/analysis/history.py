@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from stoker.doctor import locations
 from stoker.doctor.records import (
+    CacheUse,
     Call,
     ContainerSize,
     Frame,
@@ -52,6 +53,7 @@ class LoaderHistory:
     started: list[WorkerStarted] = field(default_factory=list)
     works: list[Work] = field(default_factory=list)
     images: ImageWork | None = None  # the latest
+    cache: CacheUse | None = None  # likewise
     ticks: list[Tick] = field(default_factory=list)
     resources: list[ResourceSample] = field(default_factory=list)
     containers: list[ContainerSize] = field(default_factory=list)
@@ -198,6 +200,7 @@ def histories(recording: Recording) -> list[LoaderHistory]:
         history.started += own[WorkerStarted]
         history.works += own[Work]
         history.images = next(reversed(own[ImageWork]), history.images)
+        history.cache = next(reversed(own[CacheUse]), history.cache)
         history.ticks += own[Tick]
         history.resources += own[ResourceSample]
         history.containers += own[ContainerSize]

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 
-from stoker.doctor.analysis import hotspots, rewrite, tuning
+from stoker.doctor.analysis import caching, hotspots, rewrite, tuning
 from stoker.doctor.analysis.attribution import wall
 from stoker.doctor.analysis.history import LoaderHistory
 from stoker.doctor.analysis.rewrite import Code
 from stoker.doctor.analysis.verdicts import LARGE_BATCH, LoaderEvidence
-from stoker.doctor.report import Finding, Location, duration, size
+from stoker.doctor.report import Finding, Location, duration
 
 SHARD_BY_WORKER = """\
 info = torch.utils.data.get_worker_info()
 shards = shards[info.id :: info.num_workers] if info else shards"""
 
-_MAX_PRECOMPUTED_BYTES = 2 << 30
 _BRIEF = 0.005  # seconds of waiting for each batch
-_RANDOM = r"(?i)rand|rng|transform|augment|noise"
 # Torchvision's that also take a tensor, and leave its shape alone.
 _PIXELWISE = re.compile(
     r"ColorJitter|Gaussian|Elastic|Normalize|Augment|AugMix|Random(?!.*(Crop|Resize|Size|Zoom))"
@@ -78,7 +75,7 @@ def less_work(evidence: LoaderEvidence) -> Iterator[Finding]:
         full = evidence.slowness in ("cpu", "transfer") and history.workers >= loader.cores
         lead = lead or "Every core is already loading. " * full
         cheaper = _cheaper(evidence, lead, hottest, share)
-        others = [*_precomputing(evidence)]
+        others = [*caching.for_whole_samples(evidence)]
         yield from (cheaper, *others)
         if evidence.slowness == "cpu" and not (cheaper.code or others):
             yield from _more_machines(history)
@@ -150,32 +147,6 @@ def _cheaper(evidence: LoaderEvidence, lead: str, hottest: Finding | None, share
     return Finding(
         "advice", message, location, code=code, gain=tuning.gain_without(evidence, share / 2)
     )
-
-
-def _may_be_random(history: LoaderHistory) -> bool:
-    """Samples that are kept would lose their augmentation without a word."""
-    frames = {frame for stack in history.stacks.values() for frame in stack}
-    installed = any(frame.transform and not frame.users for frame in frames)
-    return installed or not history.loader.functions or bool(history.search(_RANDOM))
-
-
-def _precomputing(evidence: LoaderEvidence) -> Iterator[Finding]:
-    history = evidence.history
-    loader = evidence.history.loader
-    total = history.batch_bytes * (loader.length or math.inf)
-    fits = 0 < total <= _MAX_PRECOMPUTED_BYTES and not (loader.stateful or loader.is_iterable)
-    repeats = tuning.epoch_count(history) > 1
-    if fits and repeats and evidence.cause != "transfer" and not _may_be_random(history):
-        message = (
-            f"Or, if a sample is the same in every epoch, load each once. That takes about "
-            f"{size(total)}, and the gain is for the epochs after it."
-        )
-        kept = "stoker.SharedList(source[i] for i in range(len(source)))"
-        code = rewrite.around_dataset(history, kept, "import stoker")
-        share = 1 - wall(evidence.attribution.ticks["transfer"]) / (wall(history.ticks) or 1)
-        yield Finding(
-            "advice", message, history.site, code=code, gain=tuning.gain_without(evidence, share)
-        )
 
 
 def _more_machines(history: LoaderHistory) -> Iterator[Finding]:

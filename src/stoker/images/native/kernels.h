@@ -69,7 +69,7 @@ void affine(const Plane *in, const Plane *out, const double *matrix, int filter,
 
 /* layout.c. Plain pointers are to dense arrays. */
 void gather(const uint8_t *in, ptrdiff_t row_step, ptrdiff_t pixel_step, const Plane *out);
-void add_padding(const uint8_t *in, const Plane *out);
+void add_padding(const uint8_t *in, ptrdiff_t row_step, const Plane *out);
 void drop_padding(const Plane *in, uint8_t *out);
 /* `table` has 256 floats for each channel. */
 void look_up(const Plane *in, const float *table, float *out, bool interleaved);

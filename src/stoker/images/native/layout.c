@@ -34,15 +34,15 @@ INLINE void gather_body(const uint8_t *in, ptrdiff_t row_step, ptrdiff_t pixel_s
 DISPATCH(gather, (const uint8_t *in, ptrdiff_t row_step, ptrdiff_t pixel_step, const Plane *out),
          (in, row_step, pixel_step, out))
 
-INLINE void add_padding_body(const uint8_t *in, const Plane *out) {
+INLINE void add_padding_body(const uint8_t *in, ptrdiff_t row_step, const Plane *out) {
     const ptrdiff_t width = out->width;
-    for (int y = 0; y < out->height; y++, in += 3 * width) {
+    for (int y = 0; y < out->height; y++, in += row_step) {
         uint32_t *restrict target = (uint32_t *)row_of(out, y);
         for (ptrdiff_t x = 0; x < width; x++)
             target[x] = in[3 * x] | in[3 * x + 1] << 8 | in[3 * x + 2] << 16 | 0xFF000000u;
     }
 }
-DISPATCH(add_padding, (const uint8_t *in, const Plane *out), (in, out))
+DISPATCH(add_padding, (const uint8_t *in, ptrdiff_t row_step, const Plane *out), (in, row_step, out))
 
 INLINE void drop_padding_body(const Plane *in, uint8_t *restrict out) {
     const ptrdiff_t width = in->width;

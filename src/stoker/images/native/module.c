@@ -225,15 +225,21 @@ FUNCTION(copy) {
     return finish(&call);
 }
 
+/* With a `row_step`, the source's rows are that many bytes apart, and it may go on after the last. */
 FUNCTION(add_padding) {
     Call call = {0};
     PyObject *source, *target;
     const Py_buffer *view;
     Plane out;
-    if (PyArg_ParseTuple(args, "OO", &source, &target) &&
-        (view = acquire(&call, source, PyBUF_SIMPLE)) && output(&call, target, &out) &&
-        has_depth(&out, 4) && require((size_t)view->len == values_in(&out), "the sizes differ"))
-        WITHOUT_GIL(add_padding(view->buf, &out));
+    int row_step = 0;
+    if (!PyArg_ParseTuple(args, "OO|i", &source, &target, &row_step) ||
+        !(view = acquire(&call, source, PyBUF_SIMPLE)) || !output(&call, target, &out) ||
+        !has_depth(&out, 4))
+        return finish(&call);
+    const ptrdiff_t row = 3 * out.width, step = row_step ? row_step : row;
+    const ptrdiff_t needed = (out.height - 1) * step + row;
+    if (require(step >= row && (row_step ? view->len >= needed : view->len == needed), "the sizes differ"))
+        WITHOUT_GIL(add_padding(view->buf, step, &out));
     return finish(&call);
 }
 
