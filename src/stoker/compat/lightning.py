@@ -150,8 +150,16 @@ def _hold_back(load: Original, loop: Any) -> None:
             loop._combined_loader_states_to_load,
             [],
         )
+        if not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
+            _count_saved_batch(loop.epoch_loop.batch_progress)
     else:
         load(loop)
+
+
+def _count_saved_batch(progress: Any) -> None:
+    """Before 2.5, a batch on whose end the checkpoint was taken is trained on, but not counted."""
+    if progress.current.processed == progress.current.completed + 1:
+        progress.increment_completed()
 
 
 def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
