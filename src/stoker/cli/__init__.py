@@ -12,6 +12,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     options = arguments.parse(sys.argv[1:] if argv is None else argv)
     try:
+        if options.command == "run" and options.verify:
+            from stoker.cli.verify import command
+
+            return command.main(options)
         if options.command == "run":
             return launch.become(launch.command(options), launch.environment(options))
         from stoker.cli import doctor

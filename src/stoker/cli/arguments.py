@@ -10,6 +10,8 @@ from typing import Any
 from stoker.cache.sizes import parse_size
 
 _MAX_THREADS = 1024
+_VERIFIED_BATCHES = 20
+_MAX_VERIFIED_BATCHES = 1_000_000
 
 
 def _count(least: int, most: float = math.inf, *, auto: bool = False) -> Callable[[str], Any]:
@@ -93,7 +95,25 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="stoker", description="Run a PyTorch script with stoker's DataLoader, or diagnose it."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    _add_command(commands, "run", "run an unchanged script with stoker in place of torch's loader")
+    run = _add_command(
+        commands, "run", "run an unchanged script with stoker in place of torch's loader"
+    )
+    run.add_argument(
+        "--summary",
+        action="store_true",
+        help="end with a line for each loader: served, rate, waiting",
+    )
+    run.add_argument(
+        "--verify",
+        action="store_true",
+        help="instead of training, compare the first batches under torch's loader and stoker's",
+    )
+    run.add_argument(
+        "--batches",
+        type=_count(1, _MAX_VERIFIED_BATCHES),
+        metavar="N",
+        help=f"how many of each loader's batches --verify compares (default: {_VERIFIED_BATCHES})",
+    )
     doctor = _add_command(commands, "doctor", "say why a script's loaders fail or are slow")
     doctor.add_argument(
         "--seconds",
@@ -118,6 +138,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         del options.target[0]
     if not options.target:
         commands.choices[options.command].error("name a script, or a module after -m")
+    if options.command == "run":
+        if options.batches is not None and not options.verify:
+            run.error("--batches needs --verify")
+        options.batches = options.batches or _VERIFIED_BATCHES
     return options
 
 

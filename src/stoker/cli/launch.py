@@ -49,11 +49,15 @@ def _interpreter_flags() -> list[str]:
     return flags[:-1]
 
 
-def environment(options: argparse.Namespace, doctor: Any = None) -> dict[str, str]:
+def environment(
+    options: argparse.Namespace, doctor: Any = None, verify: Any = None
+) -> dict[str, str]:
     settings = {
         "python": sys.executable,
         "defaults": arguments.loader_defaults(options),
         "doctor": doctor,
+        "verify": verify,
+        "summary": os.getpid() if vars(options).get("summary") else None,
     }
     others = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     paths = [str(_BOOT), *(path for path in others if path != str(_BOOT))]

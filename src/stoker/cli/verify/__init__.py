@@ -1,0 +1,1 @@
+"""`stoker run --verify`: a script's first batches under torch's loader and under stoker's."""
