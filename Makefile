@@ -54,9 +54,13 @@ test-libraries: $(LIBRARIES)/.ready
 $(LIBRARIES)/bin/python:
 	$(PYTHON) -m venv --upgrade-deps $(LIBRARIES)
 
-$(LIBRARIES)/.ready: pyproject.toml tests/libraries/requirements.txt | $(LIBRARIES)/bin/python
+$(LIBRARIES)/.ready: pyproject.toml $(wildcard tests/libraries/*.txt) | $(LIBRARIES)/bin/python
 	$(LIBRARIES)/bin/python -m pip install --quiet --editable .
 	$(LIBRARIES)/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt
+	for release in $$(cat tests/libraries/releases.txt); do \
+		$(LIBRARIES)/bin/python -m pip install --quiet --no-deps --upgrade \
+			--target $(LIBRARIES)/releases/$$release $$release || exit; \
+	done
 	touch $@
 
 # The checks for a real GPU, then its benchmarks. CPU=1 runs them without one, and QUICK=1 briefly.

@@ -75,3 +75,15 @@ def test_a_state_that_was_not_asked_for_is_refused(run):
 def test_a_loader_of_torchdatas_stays_torchdatas(run):
     kind, rows = run("torchdatas_loader")
     assert (kind, indices(rows)) == ("StatefulDataLoader", list(range(SIZE)))
+
+
+def test_an_excluded_loader_stays_torchs_when_it_is_prepared(run):
+    rows, workers, served = run("excluded")
+    assert (indices(rows), workers, served) == (list(range(SIZE)), 0, False)
+    assert not any(row.transforms for row in rows)
+
+
+def test_hooks_that_do_not_all_fit_are_left_out_and_warned_of(run):
+    (message,), is_untouched = run("with_a_renamed_method")
+    assert is_untouched
+    assert "lacks _fetch_batches" in message

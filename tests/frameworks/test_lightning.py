@@ -68,3 +68,9 @@ def test_other_data_after_an_epochs_end_is_warned_of_and_read_whole(run):
     steps, (message,) = run("going_on_with_other_data")
     assert sorted(indices(epoch(steps, 1))) == list(range(8))
     assert "state is not used" in message
+
+
+def test_hooks_that_do_not_all_fit_are_left_out_and_warned_of(run):
+    (message,), is_untouched, steps = run("with_a_renamed_method")
+    assert is_untouched and steps == 2 * SIZE // BATCH
+    assert "lacks _load_state_dicts" in message

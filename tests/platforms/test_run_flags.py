@@ -18,6 +18,7 @@ import torch
 from stoker import cli
 from stoker.cli import launch
 from stoker.cli.activation import activate
+from stoker.cli.verify import recorder  # noqa: F401 (once, and not in each fork)
 from stoker.cli.verify.comparison import first_difference
 from stoker.cli.verify.fields import fields_of
 from tests.support.processes import isolated

@@ -92,8 +92,9 @@ class Summary:
     def _claim_process(self) -> None:
         """A forked rank speaks only of what it has iterated itself."""
         if self._pid != os.getpid():
+            if self._pid:
+                self._totals = {}
             self._pid = os.getpid()
-            self._totals = {}
             # Unlike atexit, this also runs in a rank that multiprocessing has started.
             util.Finalize(None, self._show, exitpriority=0)
 

@@ -24,6 +24,8 @@ EXTRAS = {
 def accelerator(**config):
     from accelerate import Accelerator, DataLoaderConfiguration
 
+    if not hasattr(DataLoaderConfiguration, "data_seed"):  # before 1.1
+        config.pop("data_seed", None)
     return Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
 
 
@@ -107,6 +109,28 @@ def resuming(kind, config, arguments):
 
     whole, saved = train()
     return whole, {done: train(f"after-{done}", epoch)[0] for done, epoch in (saved[0], saved[-1])}
+
+
+def excluded():
+    class Special(torch.utils.data.DataLoader):
+        pass
+
+    stoker.install(exclude=Special, num_workers=2, batch_transform=mark)
+    prepared = accelerator().prepare(Special(Computed(sample, SIZE), BATCH))
+    return rows(prepared), prepared.num_workers, prepared.stats().served
+
+
+def with_a_renamed_method():
+    from accelerate import data_loader
+
+    original = data_loader.DataLoaderAdapter.__init__
+    del data_loader.DataLoaderDispatcher._fetch_batches
+    stoker.install()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", stoker.StokerWarning)
+        accelerator(use_stateful_dataloader=True).prepare(make_loader("map"))
+    messages = [str(one.message) for one in caught if one.category is stoker.StokerWarning]
+    return messages, data_loader.DataLoaderAdapter.__init__ is original
 
 
 def state_that_was_not_kept():

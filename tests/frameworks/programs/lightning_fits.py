@@ -160,3 +160,15 @@ def going_on_with_other_data():
         warnings.simplefilter("always", stoker.StokerWarning)
         trainer(2).fit(model, ckpt_path=saver.best_model_path)
     return model.steps, [str(w.message) for w in caught if w.category is stoker.StokerWarning]
+
+
+def with_a_renamed_method():
+    loops = lightning.pytorch.loops
+    original = loops._FitLoop.on_save_checkpoint
+    del lightning.pytorch.utilities.CombinedLoader._load_state_dicts
+    model = Model(make_loader)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", stoker.StokerWarning)
+        trainer(2).fit(model)
+    messages = [str(one.message) for one in caught if one.category is stoker.StokerWarning]
+    return messages, loops._FitLoop.on_save_checkpoint is original, len(model.steps)
