@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import glob
 import itertools
 import logging
 import os
@@ -140,9 +141,18 @@ def _is_installed(module: Any) -> bool:
     place = next(iter(places), None)
     if place is None:  # built in, unless it was made at run time
         return module is None or found.get("__spec__") is not None
-    return (
-        place.startswith(_STANDARD_LIBRARY) or "site-packages" in place or "dist-packages" in place
-    )
+    if place.startswith(_STANDARD_LIBRARY) or "site-packages" in place or "dist-packages" in place:
+        return True
+    package = str(found.get("__name__")).partition(".")[0]
+    folder, separator, _ = place.partition(os.sep + package + os.sep)
+    return bool(separator) and package.lower() in _distributions_in(folder)
+
+
+@functools.lru_cache(maxsize=256)
+def _distributions_in(folder: str) -> frozenset[str]:
+    """Those that `pip install --target` has put there."""
+    found = glob.glob(os.path.join(glob.escape(folder), "*.dist-info"))
+    return frozenset(os.path.basename(path).partition("-")[0].lower() for path in found)
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -215,7 +225,7 @@ def walk(roots: dict[str, Any], *, with_copies: bool = False, whole: bool = Fals
         if explorer.steps > _MAX_STEPS:
             break
         costs.append(explorer.steps - before)
-    if explorer.steps - skipped_steps > _MIN_STEPS_TO_SHORTEN + 2 * known.other_steps and not whole:
+    if explorer.steps - skipped_steps > _MIN_STEPS_TO_SHORTEN + known.other_steps and not whole:
         with best_effort():
             _remember_shortcuts(roots["dataset"], nodes, costs, explorer.steps)
     return nodes
@@ -289,7 +299,9 @@ def _stateful_filter() -> Callable[[Node], bool]:
         kind = type(node.value)
         if id(kind) not in by_type:
             names = (*_STATEFUL_METHODS, "set_random_seed")
-            by_type[id(kind)] = issubclass(kind, _STATEFUL_TYPES) or _has_any(kind, names)
+            has_method = any(callable(vars(b).get(name)) for b in kind.__mro__ for name in names)
+            is_lock = _has_any(kind, ("acquire",))
+            by_type[id(kind)] = issubclass(kind, _STATEFUL_TYPES) or (has_method and not is_lock)
         if issubclass(kind, torch.utils.data.Dataset):
             datasets[id(kind)] += 1
         return node.parent is None or by_type[id(kind)] or 0 < datasets[id(kind)] <= MAX_OF_A_CLASS

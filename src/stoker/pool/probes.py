@@ -14,7 +14,7 @@ from stoker.system import lifeline, memory, procfs, waits
 from stoker.worker import signals
 
 _PROOF_SECONDS = 0.4
-_PATIENCE_WITH_TIMEOUTS = 2.4
+_PATIENCE_WITH_TIMEOUTS = 2.0
 _MAX_IDLE_CPU = 0.1  # of a core
 # On ARM, SIGTRAP ends native code that on x86 ends in SIGILL.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from stoker.compat import torch_private
 from stoker.fetch.rng_state import is_generator
@@ -32,7 +33,7 @@ from stoker.safety.usage import (
 _ENTRY_POINTS = (*BY_KEY, *STREAMING, *TRANSFORMING)
 _CHANGING = GIVING | (TAKING - {"get"}) | {bytecode.STORE, "__setitem__", "setdefault", "update"}
 _VALUES_SAMPLED = 256
-_MAX_WATCHED = 300  # nearest first, at some microseconds each
+_MAX_WATCHED = 160  # nearest first, at some microseconds each
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {
     *("training", "_parameters", "_buffers", "_modules")
 }
@@ -108,7 +109,7 @@ class _Finder:
             items = graph.probe(value) if graph.is_a(value, graph.CONTAINERS) else []
             self._queue += [(f"{path}[{key!r}]", item) for key, item in items if _has_parts(item)]
         elif _is_configuration(value):
-            is_followed = any(methods(value, name) for name in _ENTRY_POINTS)
+            is_followed = _is_dataset_or_own(value) and any(methods(value, n) for n in _ENTRY_POINTS)
             if is_followed:
                 known = self._known.get(id(value)) if path == "dataset" else None
                 usage = known or CodeUsage.of_methods(value, path, *_ENTRY_POINTS)
@@ -123,8 +124,10 @@ class _Finder:
                 self._watch(use)
 
     def _watch_attributes(self, path: str, owner: Any, usage: CodeUsage) -> None:
+        is_open = _is_dataset_or_own(owner) or graph.is_a(owner, torch.nn.Module)
         for name, value in graph.attributes(owner).items():
-            if name not in _MODULE_INTERNALS and (id(owner), name) not in usage.uses:
+            is_internal = name in _MODULE_INTERNALS or (name.startswith("_") and not is_open)
+            if not is_internal and (id(owner), name) not in usage.uses:
                 self._watch(AttributeUse(f"{path}.{name}", value, owner, name))
 
     def _watch(self, use: AttributeUse) -> None:
@@ -144,11 +147,15 @@ def _has_parts(value: Any) -> bool:
     return not graph.is_atom(value) and not graph.is_a(value, (np.ndarray, torch.Tensor, type))
 
 
+def _is_dataset_or_own(value: Any) -> bool:
+    return graph.is_a(value, Dataset) or not graph.is_installed(type(value))
+
+
 def _is_configuration(value: Any) -> bool:
     """The dataset, its wrappers and its transforms, rather than the insides of a client or lock."""
     kind = type(value)
     known = graph.package_of(kind) in _CONFIGURATION_PACKAGES or not graph.is_installed(kind)
-    is_loading = graph.is_users(kind) and (callable(value) or hasattr(kind, "__getitem__"))
+    is_loading = graph.is_users(kind) and (callable(value) or graph.is_a(value, Dataset))
     return (known or is_loading) and not is_generator(value)
 
 
