@@ -13,7 +13,6 @@ import torch.utils.data
 
 from stoker import options, serving, subclasses
 from stoker.compat import accelerate, lightning, patching, torch_private
-from stoker.engine.loader_state import LoaderState
 from stoker.errors import show
 from stoker.loader import DataLoader
 
@@ -118,8 +117,7 @@ def _redirect_torchs_class() -> None:
     TorchLoader.__init_subclass__ = classmethod(init_subclass)
     # pickle finds a class by its name, and the old name is about to mean another.
     TorchLoader.__module__, TorchLoader.__qualname__ = __name__, "TorchLoader"
-    for name in ("_options", "_state"):
-        setattr(DataLoader, name, _MadeOnDemand(name))
+    setattr(DataLoader, "_options", _MadeOnDemand("_options"))  # noqa: B010
 
 
 def _adopt_descendants(base: type) -> None:
@@ -175,7 +173,6 @@ def _complete(loader: DataLoader[Any]) -> None:
     given = {**options.built_in, **options.defaults_for(has.get("dataset"))}
     extra = {name: given[name] for name in options.Options._fields}
     has.setdefault("_options", options.Options(**extra))
-    has.setdefault("_state", LoaderState())
     for name, value in extra.items():
         if not hasattr(type(loader), name):
             has.setdefault(name, value)

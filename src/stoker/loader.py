@@ -19,6 +19,7 @@ from stoker.fetch.spec import ErrorPolicy, Executor, FetchSpec, Threads
 from stoker.samplers import ranks
 from stoker.stats import Stats
 from stoker.system import cores
+from stoker.system.lazy import lazy_property
 
 if TYPE_CHECKING:
     from stoker.engine.config import LoaderConfig
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
-_RESOLVED = frozenset({"num_workers", *options.Options._fields})
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
@@ -73,7 +73,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     fast_images: bool
     cache: int | None
     _options: options.Options
-    _state: LoaderState
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
     _stoker_overrides = False  # the class has an __iter__ or a _get_iterator of its own
     _stoker_reads = ""  # what its methods name of torch's iterator, and stoker's lacks
@@ -120,7 +119,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         fast_images: bool = True,
         cache: int | str | None = None,
     ) -> None:
-        given = options.Options(
+        given = (
             schedule,
             threads,
             device,
@@ -140,12 +139,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         own = vars(self)
         own["_options"] = extra
         if type(self) is DataLoader:
-            own.update(zip(extra._fields, extra, strict=True))
+            own.update(options.DEFAULT_VALUES if extra is options.DEFAULTS else extra._asdict())
         else:  # a subclass may have a __setattr__ of its own
             for name, value in zip(extra._fields, extra, strict=True):
                 if _is_ours(type(self), name):
                     setattr(self, name, value)
-        own["_state"] = _engine().LoaderState()
+        if num_workers or extra is not options.DEFAULTS:
+            own["_state"] = _engine().LoaderState()
+        else:  # it may never be needed: see engine/short_epochs.py
+            _engine()
         if "num_workers" in options.defaults:
             own["_awaits_workers"] = True
         super().__init__(
@@ -154,7 +156,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             shuffle,
             sampler,
             batch_sampler,
-            options.resolve("num_workers", num_workers),
+            options.resolve("num_workers", num_workers) if num_workers else num_workers,
             collate_fn,
             pin_memory,
             drop_last,
@@ -171,28 +173,31 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             serving.impose_workers(self)
         accelerate.watch()
         lightning.drop_wrong_record(self, DataLoader)
-        self.in_order = in_order  # set here, as torch 2.4 and 2.5 lack the argument
-        options.check_dataset_kind(dataset, self._options)
+        own["in_order"] = in_order  # set here, as torch 2.4 and 2.5 lack the argument
+        if extra is not options.DEFAULTS or torch_private.missing():
+            options.check_dataset_kind(dataset, self._options)
         self._find_observer()
 
     def _find_observer(self) -> None:
         if observation.make_observer is not None and self._state.metrics.observer is None:
             self._state.metrics.observer = observation.make_observer(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _RESOLVED:
-            if name == "num_workers":
-                value = options.resolve(name, value)
-            elif _is_ours(type(self), name):
-                value = options.resolve(name, value)
-                self._options = self._options._replace(**{name: value})
-        super().__setattr__(name, value)
+    @lazy_property
+    def _state(self) -> LoaderState:
+        state: LoaderState = _engine().short_epochs.loader_state(self)
+        return state
 
     def __len__(self) -> int:
         lightning.meet_loader()
         return super().__len__()
 
     def _get_iterator(self) -> Any:
+        own = vars(self)
+        is_plain = type(self) is DataLoader and own.get("_options") is options.DEFAULTS
+        is_plain = is_plain and not (own["num_workers"] or observation.make_observer)
+        is_plain = is_plain and not (serving.exclusions or "_stoker_newer" in own)
+        if is_plain and (short := _engine().short_epochs.start(self)) is not None:
+            return short
         options.check_dataset_kind(self.dataset, self._options)
         if (reason := serving.left_to_torch(self)) is not None:
             serving.report(self, reason)
@@ -207,6 +212,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._find_observer()
         iterator = _engine().LoaderIterator(self, self._config(), self._state)
         self._state.add_iterator(iterator)
+        if is_plain and not isinstance(self.dataset, IterableDataset):
+            _engine().short_epochs.note_usual_start(self.dataset)
         return iterator
 
     def check_worker_number_rationality(self) -> None:
@@ -344,6 +351,42 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.close()
 
 
+class _Argument:
+    """An attribute of the loader whose value is checked when it is assigned."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        if loader is None:
+            raise AttributeError(self._name)
+        try:
+            return loader.__dict__[self._name]
+        except KeyError:
+            return getattr(super(DataLoader, loader), self._name)
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        name, own = self._name, loader.__dict__
+        if name == "num_workers" and type(value) is int and not value:
+            own[name] = value
+            return
+        if name == "num_workers" or _is_ours(type(loader), name):
+            value = options.resolve(name, value)
+            if "_stoker_short_epochs" in own:  # which began with the old value
+                _engine().short_epochs.loader_state(loader)
+            if name != "num_workers":
+                loader._options = loader._options._replace(**{name: value})
+        own[name] = value
+
+    def __delete__(self, loader: Any) -> None:
+        if loader.__dict__.pop(self._name, self) is self:
+            raise AttributeError(self._name)
+
+
+for _name in ("num_workers", *options.Options._fields):
+    setattr(DataLoader, _name, _Argument(_name))
+
+
 @functools.cache
 def _engine() -> Any:
     """What a loader needs in order to load. Importing stoker leaves it to the first loader.
@@ -351,7 +394,7 @@ def _engine() -> Any:
     It is imported whole, and before any fork, so that neither an epoch nor a worker pays for it.
     """
     from stoker.checkpoint.sampler_state import SamplerInfo
-    from stoker.engine import wrapped_state
+    from stoker.engine import short_epochs, wrapped_state
     from stoker.engine.config import LoaderConfig
     from stoker.engine.iterator import LoaderIterator
     from stoker.engine.loader_state import LoaderState
@@ -359,7 +402,9 @@ def _engine() -> Any:
 
     needed = LoaderConfig, LoaderIterator, LoaderState, SamplerInfo, stop_idle_thread
     return types.SimpleNamespace(
-        wrapped_state=wrapped_state, **{each.__name__: each for each in needed}
+        short_epochs=short_epochs,
+        wrapped_state=wrapped_state,
+        **{each.__name__: each for each in needed},
     )
 
 

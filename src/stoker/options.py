@@ -88,14 +88,15 @@ _RULES = {
 # The values that an iterable dataset allows, where it does not allow all.
 _FOR_STREAMS = {"schedule": (None, "batch"), "threads": (1, "auto"), "executor": ("local",)}
 
-# A program that makes a loader for each step gives the same values each time.
-_checked_last: list[tuple[Any, ...]] = [(object(),)]
-
 defaults: dict[str, Any] = {}
 """Given to stoker.install(): values for loaders that give none, and a num_workers for all."""
 
 built_in: dict[str, Any] = {}
 """Each argument of the loader's constructor, with its default."""
+
+DEFAULTS: Options
+"""Stoker's among those. A loader that was given none of them has this very object."""
+DEFAULT_VALUES: dict[str, Any] = {}
 
 
 class AutoWorkers(int):
@@ -137,13 +138,11 @@ def resolve(name: str, value: Any) -> Any:
     return value
 
 
-def resolve_all(given: Options) -> Options:
-    if all(map(operator.is_, given, _checked_last[0])):
-        return given
-    resolved = Options._make(map(resolve, given._fields, given))
-    if given.device is None and given.batch_transform is None:  # or they would be kept alive
-        _checked_last[0] = resolved
-    return resolved
+def resolve_all(given: tuple[Any, ...]) -> Options:
+    if all(map(operator.is_, given, DEFAULTS)):
+        return DEFAULTS
+    return Options._make(map(resolve, Options._fields, given))
+
 
 
 def _usable_device(value: Any) -> torch.device:
@@ -224,7 +223,10 @@ def defaults_for(dataset: Any) -> dict[str, Any]:
 
 def with_defaults(init: Init) -> Init:
     """Wraps DataLoader.__init__, which cannot tell a value that was given from its own default."""
+    global DEFAULTS
     built_in.update({name: one.default for name, one in inspect.signature(init).parameters.items()})
+    DEFAULT_VALUES.update({name: built_in[name] for name in Options._fields})
+    DEFAULTS = Options(**DEFAULT_VALUES)
 
     @functools.wraps(init)
     def fill_in(self: Any, /, *args: Any, **kwargs: Any) -> None:

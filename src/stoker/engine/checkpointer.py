@@ -67,7 +67,7 @@ class Checkpointer:
         if self.plan is None:
             self._stored = None
         self.plan = None
-        progress.peeks = self._count_peeks()
+        progress.peeks = self._peeks_so_far()
         self._possible_peeks.append(progress)
         last = self.progress
         if last is not None and not (last.is_closed or last.finished):
@@ -83,7 +83,15 @@ class Checkpointer:
                 self.progress = outer
             self._outer = None
 
-    def _count_peeks(self) -> int:
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the program has saved or loaded a checkpoint."""
+        return self.has_loaded or self._generators is not None
+
+    def count_peeks(self, more: int) -> None:
+        self._peeks += more
+
+    def _peeks_so_far(self) -> int:
         if self._possible_peeks:
             peeks = [progress for progress in self._possible_peeks if progress.may_be_peek]
             self._possible_peeks = [progress for progress in peeks if not progress.is_closed]

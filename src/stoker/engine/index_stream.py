@@ -97,6 +97,37 @@ class IndexStream:
         digests = saved.first_digest, self._first_digest()
         return is_whole and (None in digests or digests[0] == digests[1])
 
+    def go_on_with(
+        self,
+        iterator: Iterator[Any],
+        shuffled_from: bytes | None,
+        first_keys: list[int] | None,
+        batches: int,
+        samples: int,
+    ) -> None:
+        """After `open`: take over a plain sampler's iterator, which has given so much already.
+
+        `shuffled_from` is the state of torch's global generator at its first pull, if it shuffles.
+        """
+        self._iterator = iterator
+        if first_keys is not None:
+            self._is_first_pull = False
+            self._first_keys = [first_keys]
+            states = self.start.rng_states
+            self._position.first_rng_states = {
+                name: shuffled_from or states[name] for name in states
+            }
+            self._position.pulled = self._position.requested = batches
+            self._position.next_offset = samples
+
+    def request_for(self, keys: Sequence[Any]) -> BatchRequest:
+        """For keys that were pulled from the iterator before `go_on_with`, and not counted."""
+        self._position.pulled += 1
+        self._looked_at.append(keys)
+        request = self._new_request()
+        assert request is not None
+        return request
+
     def _reopen(self, delivered: int) -> Iterator[Any]:
         sampler, position, start = self._sampler, self._position, self.start
         if position.shard_plan is not None:

@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from types import FrameType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -51,9 +51,8 @@ class Watchdog:
         self._thread = threading.get_ident()
         if not self._is_watching:
             self._is_watching = True
-            # In a worker the pool reports, and a thread that ticks would hide a deadlock from it.
-            if math.isfinite(self.stall_warning) and get_worker_info() is None:
-                _timer.add(self)
+            if math.isfinite(self.stall_warning):
+                watch(self)
 
     def call_sampler(self, function: Callable[[], _T]) -> _T:
         self._sampler_call = object()
@@ -77,27 +76,45 @@ class Watchdog:
             doing = None if activity.phase in (Phase.IDLE, Phase.LAUNCHING) else activity
         clock = self._clock = self._clock or StallClock(self.stall_warning)
         if clock.report_due(stalled := clock.observe(doing, time.monotonic())):
-            headline = f"The DataLoader has made no progress for {stalled:.1f} s"
             if loading is None or self._sampler_call is not None:
-                self._warnings.warn("stall", self._sampler_report(headline))
+                self._warnings.warn("stall", self._sampler_report(stalled))
             else:
-                self._warnings.warn("stall", self._loading_report(headline, *loading))
+                self._warnings.warn("stall", self._loading_report(stalled, *loading))
 
-    def _loading_report(self, headline: str, status: memoryview, fetcher: Fetcher) -> str:
+    def _loading_report(self, stalled: float, status: memoryview, fetcher: Fetcher) -> str:
         activity = worker_status.activity(status)
         where = reports.whereabouts(activity, self.request, is_iterable=self._is_iterable)
         suspended = fetcher.suspended_frames(activity.position)
-        stack = _stack(suspended or _frames_of(activity.thread or self._thread))
-        return reports.stuck(f"{headline} {where}.", stack, "It is loading without workers.")
+        return loading_report(
+            stalled, where, suspended or frames_of(activity.thread or self._thread)
+        )
 
-    def _sampler_report(self, headline: str) -> str:
-        stack = reports.show_stack(_stack(_frames_of(self._thread)))
+    def _sampler_report(self, stalled: float) -> str:
+        stack = reports.show_stack(_stack(frames_of(self._thread)))
         return (
-            f"{headline} in its sampler.\n{stack}\nLikely cause and fix: The last line above is "
+            f"{_headline(stalled)} in its sampler.\n{stack}\n"
+            "Likely cause and fix: The last line above is "
             "slow, or waits for something, such as a result of the loop's or another rank. The "
             "sampler runs in the training process, several batches ahead of the loop if there are "
             "workers, and timeout does not apply to it."
         )
+
+
+def _headline(stalled: float) -> str:
+    return f"The DataLoader has made no progress for {stalled:.1f} s"
+
+
+def loading_report(stalled: float, where: str, frames: list[FrameType]) -> str:
+    closing = "It is loading without workers."
+    return reports.stuck(f"{_headline(stalled)} {where}.", _stack(frames), closing)
+
+
+class Watched(Protocol):
+    """What the timer's thread looks at."""
+
+    stall_warning: float
+
+    def look(self) -> None: ...
 
 
 class _Timer:
@@ -111,13 +128,13 @@ class _Timer:
             )
 
     def _reset(self) -> None:
-        self.watchdogs: dict[int, weakref.ref[Watchdog]] = {}
+        self.watchdogs: dict[int, weakref.ref[Watched]] = {}
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
         self._removals = deque([-math.inf], maxlen=_MANY_EPOCHS)  # their times
 
-    def add(self, watchdog: Watchdog) -> None:
+    def add(self, watchdog: Watched) -> None:
         with self._lock:
             self.watchdogs[id(watchdog)] = weakref.ref(watchdog)
             if self._thread is None:
@@ -125,7 +142,7 @@ class _Timer:
             elif watchdog.stall_warning < 1:
                 self._wake.set()
 
-    def remove(self, watchdog: Watchdog) -> None:
+    def remove(self, watchdog: Watched) -> None:
         self.watchdogs.pop(id(watchdog), None)
         now = time.monotonic()
         self._removals.append(now)
@@ -187,11 +204,21 @@ class _Timer:
 _timer = _Timer()
 
 
+def watch(watched: Watched) -> None:
+    # In a worker the pool reports, and a thread that ticks would hide a deadlock from it.
+    if get_worker_info() is None:
+        _timer.add(watched)
+
+
+def forget(watched: Watched) -> None:
+    _timer.watchdogs.pop(id(watched), None)
+
+
 def stop_idle_thread() -> None:
     _timer.stop_if_idle()
 
 
-def _frames_of(thread: int) -> list[FrameType]:
+def frames_of(thread: int) -> list[FrameType]:
     top = sys._current_frames().get(thread)
     return [frame for frame, _ in traceback.walk_stack(top)][::-1] if top else []
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch.utils.data import default_collate, default_convert
 
 from stoker import sample_rng
-from stoker.errors import add_note, name_samples, show
+from stoker.errors import add_note, log, name_samples, show
 from stoker.fetch import diagnosis, rng_state
 from stoker.fetch.executors import EventLoops
 from stoker.fetch.parts import OpenBatch
@@ -144,31 +144,40 @@ class Fetcher:
         try:
             if isinstance(self._rows, InPlaceCollator):
                 return self._rows.collate(self.samples)
-            if spec.collate_fn not in (default_collate, default_convert):
+            if self._context.seeder and spec.collate_fn not in (default_collate, default_convert):
                 self._seed_all(request, seeds.collate_number(request.offset))
             return spec.collate_fn(self.samples if spec.batched else self.samples[0])
         except SAMPLE_ERRORS as error:
-            raise blame(error, "collate_fn", self._explain_collate(error))  # noqa: B904
+            note = explain_collate(error, spec, self.samples, self.keys)
+            raise blame(error, "collate_fn", note)  # noqa: B904
         finally:
             self.stopwatch.collate_seconds = time.monotonic() - began
 
-    def _explain_collate(self, error: BaseException) -> str:
-        too_deep = isinstance(error, RecursionError) and self.diagnose(diagnosis.bottomless)
-        found = too_deep or self.diagnose(diagnosis.odd_one_out)
-        if found is None and self._spec.collate_fn is default_collate:
-            found = self.refused_field(lambda field: default_collate([field]))
-            found = found and f"{found}, which the default collate_fn cannot batch."
-        return f"Raised by collate_fn on {name_samples(self.keys)}. {found or ''}".strip()
-
     def refused_field(self, attempt: Callable[[Any], object]) -> str | None:
-        return self.diagnose(lambda samples, keys: diagnosis.refused_field(samples, keys, attempt))
+        return self.diagnose(functools.partial(diagnosis.refused_field, attempt=attempt))
 
     def diagnose(self, method: Callable[[Any, Any], str | None]) -> str | None:
-        # __getitems__ may have returned anything, and a failed diagnosis must not hide the error.
-        with contextlib.suppress(Exception):
-            if isinstance(self.samples, list | tuple):
-                return method(self.samples, self.keys)
+        return _diagnose(method, self.samples, self.keys)
+
+
+def _diagnose(method: Callable[[Any, Any], str | None], samples: Any, keys: Any) -> str | None:
+    # __getitems__ may have returned anything, and a failed diagnosis must not hide the error.
+    try:
+        return method(samples, keys) if isinstance(samples, list | tuple) else None
+    except Exception:
+        log.debug("The cause of an error could not be found.", exc_info=True)
         return None
+
+
+def explain_collate(error: BaseException, spec: FetchSpec, samples: Any, keys: Any) -> str:
+    """The note for an error that collate_fn has raised."""
+    too_deep = isinstance(error, RecursionError) and _diagnose(diagnosis.bottomless, samples, keys)
+    found = too_deep or _diagnose(diagnosis.odd_one_out, samples, keys)
+    if found is None and spec.collate_fn is default_collate:
+        refused = functools.partial(diagnosis.refused_field, attempt=lambda f: default_collate([f]))
+        found = _diagnose(refused, samples, keys)
+        found = found and f"{found}, which the default collate_fn cannot batch."
+    return f"Raised by collate_fn on {name_samples(keys)}. {found or ''}".strip()
 
 
 def blame(error: BaseException, culprit: str, note: str) -> BaseException:

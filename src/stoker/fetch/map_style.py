@@ -44,7 +44,14 @@ def _has_getitems(dataset: Any, *, through_stacks: bool) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
 
 
+def _defined_for(dataset: Any, name: str) -> Any:
+    """What its class or a base defines, unbound."""
+    return next((vars(kind)[name] for kind in type(dataset).__mro__ if name in vars(kind)), None)
+
+
 class MapFetcher(Fetcher):
+    """The fetcher of a map-style dataset."""
+
     def __init__(self, spec: FetchSpec, context: FetchContext) -> None:
         super().__init__(spec, context)
         self._executor: SampleExecutor | None = None
@@ -59,8 +66,10 @@ class MapFetcher(Fetcher):
         self._by_tensor = tensor_dataset.applies_to(self._spec)
         self._by_batch = reads_whole_batches(self._spec)
         self._read = self._sample_reader()
+        needs_more = self._by_batch or self._executor or self._spec.caps_native_threads
+        self._is_plain = self._spec.on_error == "raise" and not needs_more
         # Asked of the type, since a wrapper may forward attributes but change the samples.
-        self._offer = inspect.getattr_static(type(self._spec.dataset), "_stoker_read_into", None)
+        self._offer = _defined_for(self._spec.dataset, "_stoker_read_into")
 
     @property
     def threads(self) -> int:
@@ -83,9 +92,18 @@ class MapFetcher(Fetcher):
             )
             if batch is not None:
                 return batch
-        return super().fetch(request)
+        return Fetcher.fetch(self, request)
 
     def _fetch(self, request: BatchRequest) -> Any:
+        if self._is_plain and request.part is None and not request.gathered:
+            try:
+                has_rows = self._context.allocate and self._make_rows(len(request.keys))
+                read = (has_rows and self._row_writer()) or self._read
+                self._load_plainly(request, self.stopwatch.timed(read))
+            except IsAsync:
+                self._become_async()
+            else:
+                return self._collate(request)
         if request.gathered:
             parts: list[Part] = [packing.unpack(packed) for packed in request.gathered]
             self.keys = [key for part in parts for key in part.keys]
@@ -117,7 +135,7 @@ class MapFetcher(Fetcher):
         if self._spec.batched and tensor_dataset.is_plain_subset(dataset):
             # Subset.__getitem__ reads a list key differently from Subset.__getitems__.
             return lambda key: dataset.__getitems__([key])[0]
-        read = inspect.getattr_static(type(dataset), "__getitem__", None)
+        read = _defined_for(dataset, "__getitem__")
         if isinstance(read, types.FunctionType):  # quicker to call than through the operator
             return types.MethodType(read, dataset)
         return functools.partial(operator.getitem, dataset)
@@ -152,7 +170,8 @@ class MapFetcher(Fetcher):
     def _load_each(self, request: BatchRequest) -> None:
         seeder, read = self._context.seeder, self._read
         while True:
-            self.samples, self.dropped = [], []
+            self.samples = []
+            self.dropped = []
             self._renew_rng(request)
             self._choose_rows(request)
             if seeder is not None:
@@ -164,10 +183,7 @@ class MapFetcher(Fetcher):
                 else:
                     self._load_carefully(request, read, self._executor)
             except IsAsync:
-                self.close()
-                first = self._context.first_threads
-                loops = self._context.event_loops or EventLoops()
-                self._executor = AsyncExecutor(self._status, self._spec, first, loops)
+                self._become_async()
                 continue
             except Exception:
                 if seeder is None or not seeder.went_unseeded():
@@ -175,6 +191,13 @@ class MapFetcher(Fetcher):
             else:
                 if seeder is None or not seeder.went_unseeded():
                     return
+
+    def _become_async(self) -> None:
+        self.close()
+        self._is_plain = False
+        first = self._context.first_threads
+        loops = self._context.event_loops or EventLoops()
+        self._executor = AsyncExecutor(self._status, self._spec, first, loops)
 
     def _choose_rows(self, request: BatchRequest) -> None:
         open_batch = self._context.open_batch

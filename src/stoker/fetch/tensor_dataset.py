@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stoker.compat import torch_private
 from stoker.compat.plain_tensors import is_plain
@@ -25,12 +25,16 @@ def is_plain_subset(dataset: Any) -> bool:
 
 
 def applies_to(spec: FetchSpec) -> bool:
-    dataset = spec.dataset
+    return spec.batched and can_select(spec.dataset, spec.collate_fn)
+
+
+def can_select(dataset: Any, collate_fn: Any) -> bool:
+    """Whether indexing its tensors gives what collating its samples would."""
     while is_plain_subset(dataset):
         dataset = dataset.dataset
     rules = torch_private.collate_rules()
     return (
-        spec.collates_by_default
+        collate_fn is default_collate
         and isinstance(dataset, TensorDataset)
         and type(dataset).__getitem__ is TensorDataset.__getitem__
         and not hasattr(dataset, "__getitems__")

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import types
 from collections.abc import Iterator
-from multiprocessing import forkserver
+from multiprocessing import forkserver, util
 
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import graph
@@ -42,7 +43,17 @@ def start_clean() -> bool:
         if before is not None:
             os.environ["PYTHONPATH"] = before
     _clean_server = getattr(server, "_forkserver_pid", None)
+    if _clean_server is not None:
+        # It notices this process's end only once it has imported torch, which takes seconds.
+        util.Finalize(None, _stop, args=(_clean_server,), exitpriority=-10)
     return _clean_server is not None
+
+
+def _stop(server: int) -> None:
+    with contextlib.suppress(OSError):  # it has ended, and been reaped
+        if os.waitpid(server, os.WNOHANG)[0] == 0:
+            os.kill(server, signal.SIGKILL)
+            os.waitpid(server, 0)
 
 
 @contextlib.contextmanager

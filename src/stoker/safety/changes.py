@@ -109,7 +109,9 @@ class _Finder:
             items = graph.probe(value) if graph.is_a(value, graph.CONTAINERS) else []
             self._queue += [(f"{path}[{key!r}]", item) for key, item in items if _has_parts(item)]
         elif _is_configuration(value):
-            is_followed = _is_dataset_or_own(value) and any(methods(value, n) for n in _ENTRY_POINTS)
+            is_followed = _is_dataset_or_own(value) and any(
+                methods(value, n) for n in _ENTRY_POINTS
+            )
             if is_followed:
                 known = self._known.get(id(value)) if path == "dataset" else None
                 usage = known or CodeUsage.of_methods(value, path, *_ENTRY_POINTS)
