@@ -144,7 +144,6 @@ def resolve_all(given: tuple[Any, ...]) -> Options:
     return Options._make(map(resolve, Options._fields, given))
 
 
-
 def _usable_device(value: Any) -> torch.device:
     """Asks without starting CUDA, which would keep forked workers from using it."""
     try:

@@ -39,6 +39,7 @@ LOADERS = {
     "raises": (failing, {}),
     "raises in a thread": (failing, {"threads": 2}),
     "raises by sample": (failing, {"schedule": "sample"}),
+    "stream raises": (lambda: Stream(failing().function), {}),
     "skips": (failing, {"on_error": "skip"}),
     "collate raises": (lambda: Computed(image), {"collate_fn": raiser(KeyError)}),
 }

@@ -324,12 +324,11 @@ def _load(iterator: Any, record: _Record, keys: list[int]) -> Any:
         progress, spec = iterator._progress, iterator._config.spec
         progress.offer(progress.loading, 0, None)
         record.loading = None
+        name_rank(error)
         if record.position == _IN_COLLATE:
-            blamed = blame(error, "collate_fn", explain_collate(error, spec, samples, keys))
-        else:
-            blamed = blame_sample(error, spec, keys[record.position])
-        name_rank(blamed)
-        raise blamed  # noqa: B904
+            note = explain_collate(error, spec, samples, keys)
+            raise blame(error, "collate_fn", note)  # noqa: B904
+        raise blame_sample(error, spec, keys[record.position])  # noqa: B904
     finally:
         sample_rng.source.reset(token)
 

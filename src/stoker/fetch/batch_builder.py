@@ -145,9 +145,12 @@ class BatchBuilder:
             self._rows = None
 
     def _drop(self, row: int, position: int, key: Any, error: BaseException) -> None:
-        error = blame_sample(error, self._spec, key)
-        if self._spec.on_error == "raise":
-            raise error
-        self._dropped[row, position] = Dropped(key, Failure.capture(error, self._context.where))
-        if len(self._dropped) > self._spec.max_errors:
-            raise error
+        try:
+            error = blame_sample(error, self._spec, key)
+            if self._spec.on_error == "raise":
+                raise error
+            self._dropped[row, position] = Dropped(key, Failure.capture(error, self._context.where))
+            if len(self._dropped) > self._spec.max_errors:
+                raise error
+        finally:
+            del error  # its traceback holds this frame

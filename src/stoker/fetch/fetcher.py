@@ -186,7 +186,7 @@ def blame(error: BaseException, culprit: str, note: str) -> BaseException:
         add_note(error, note)
         return error
     if _raised_by_signal_handler(error):
-        raise error
+        raise error  # the program is ending
     name = type(error).__name__
     hint = "sys.exit()" if isinstance(error, SystemExit) else "a next() on an empty iterator"
     replacement = RuntimeError(

@@ -214,7 +214,8 @@ class IterableFetcher(Fetcher):
                 continue
             except SAMPLE_ERRORS as error:
                 self.consumed += 1
-                self._handle(key, error)
+                if not self._drops(key, blame_sample(error, self._spec, key)):
+                    raise blame_sample(error, self._spec, key)  # noqa: B904
                 wanted = max(1, size - self._skipped)
                 continue
             if has_peers:
@@ -231,17 +232,17 @@ class IterableFetcher(Fetcher):
             with contextlib.suppress(Exception):
                 self._spares.append(copy.deepcopy(sample))
 
-    def _handle(self, key: int, error: BaseException) -> None:
-        policy, error = self._spec.on_error, blame_sample(error, self._spec, key)
+    def _drops(self, key: int, error: BaseException) -> bool:
+        """Whether on_error takes care of this error."""
+        policy = self._spec.on_error
         if policy == "raise":
-            raise error
+            return False
         if inspect.isgenerator(self._stream):
             add_note(
                 error,
                 f"on_error={policy!r} cannot apply: a generator that has raised is finished, "
                 "and the rest of its samples would be lost. Catch the error in __iter__.",
             )
-            raise error
+            return False
         self.dropped.append(Dropped(key, Failure.capture(error, self._context.where)))
-        if len(self.dropped) > self._spec.max_errors:
-            raise error
+        return len(self.dropped) <= self._spec.max_errors

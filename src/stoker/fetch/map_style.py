@@ -160,9 +160,9 @@ class MapFetcher(Fetcher):
                 return load()
             except SAMPLE_ERRORS as error:
                 note = f"Raised by __getitems__ on {name_samples(request.keys)}."
-                blamed = blame(error, "The dataset", note)
                 if self._spec.on_error == "raise":
-                    raise blamed  # noqa: B904
+                    raise blame(error, "The dataset", note)  # noqa: B904
+                blame(error, "The dataset", note)  # lets a signal handler's exit through
         # Only reading alone shows which keys are bad. The good ones are then read together.
         self._load_carefully(request, lambda key: read_all([key]), None)
         load()
