@@ -2,7 +2,9 @@
 
 import itertools
 import statistics
+import textwrap
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,31 +69,59 @@ def slow_shards(bench: Bench) -> None:
             bench.report(f"longest step / median, {shards} shards, {order}", [worst], at_most=2)
 
 
+class Cursors(torch.utils.data.Dataset[int]):
+    """A dataset that steps through one cursor after another, whatever its index."""
+
+    def __init__(self, folder: Path, length: int) -> None:
+        self.length = length
+        self.shards = [lmdb.open(str(path), readonly=True) for path in sorted(folder.iterdir())]
+        self.cursors = [shard.begin().cursor() for shard in self.shards]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> int:
+        while not self.cursors[0].next():
+            self.cursors.pop(0)
+        return _number_later(*self.cursors[0].item())
+
+
+def _advice_for(folder: Path) -> str:
+    """The code in stoker's warning, with the record's work filled in."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        iter(DataLoader(Cursors(folder, 0), BATCH, num_workers=2))
+    code = textwrap.dedent(str(caught[0].message).partition("\n\n")[2])
+    return code.replace("return value", "return _number_later(key, value)")
+
+
 @row("slow-records", "LMDB records that take 5 ms to read")
 def slow_records(bench: Bench) -> None:
-    """torch reads a tenth of the records, and its clock leaves out opening the shards."""
+    """torch reads a tenth as many, with repeats, and its clock leaves out opening the shards."""
     folder = bench.folder
     records = 20 * BATCH
     write_shards(folder, SHARDS, records)
+    advice = isolated(partial(_advice_for, folder))
 
     def theirs() -> float:
-        subset = torch.utils.data.Subset(LmdbShards(folder, _number_later), range(records))
-        return rate(lambda: torch.utils.data.DataLoader(subset, BATCH, num_workers=4), records)
+        dataset = Cursors(folder, records)
+        return rate(lambda: torch.utils.data.DataLoader(dataset, BATCH, num_workers=4), records)
 
     def ours() -> float:
         _open_slowly()
-        reader, seen = LmdbShards(folder, _number_later), []
+        pasted: dict[str, Any] = {"_number_later": _number_later}
+        exec(advice, pasted)
+        seen = []
 
         def batches() -> Any:
-            options = {"sampler": reader.sampler(), "num_workers": "auto", "threads": "auto"}
-            for batch in DataLoader(reader, BATCH, **options):
+            for batch in pasted["loader"]:
                 seen.extend(batch.tolist())
                 yield batch
 
-        found = rate(batches, len(reader))
-        if sorted(seen) != list(range(len(reader))):
+        found = rate(batches, SHARDS * records)
+        if sorted(seen) != list(range(SHARDS * records)):
             raise RuntimeError("a record was lost or repeated")
         return found
 
-    rates = bench.compare_isolated({"torch, 4 workers": theirs, "stoker, auto": ours})
-    bench.report_rates(rates, "records/s", [("stoker, auto", "torch, 4 workers", 10)])
+    rates = bench.compare_isolated({"torch, 4 workers": theirs, "stoker's advice": ours})
+    bench.report_rates(rates, "records/s", [("stoker's advice", "torch, 4 workers", 10)])

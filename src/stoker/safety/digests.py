@@ -7,8 +7,9 @@ import math
 import pickle
 import random
 import re
+import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,10 @@ def field_names(sample: Any) -> list[str]:
 def _fields(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """A list is taken apart only if it is the sample itself: others are mostly data."""
     is_sequence = type(value) is tuple or (not path and isinstance(value, list | tuple))
-    if len(path) == _MAX_DEPTH or not (is_sequence or isinstance(value, Mapping)):
+    if len(path) == _MAX_DEPTH or not (is_sequence or isinstance(value, dict)):
         yield path, value
         return
-    for key, field in enumerate(value) if is_sequence else value.items():
+    for key, field in enumerate(value) if is_sequence else dict.items(value):
         yield from _fields(field, (*path, key))
 
 
@@ -68,10 +69,12 @@ def _describe(value: Any, depth: int = _MAX_DEPTH) -> tuple[int, float]:
         return zlib.crc32(data), float(number[1]) if number else math.nan
     if graph.is_atom(value):
         return zlib.crc32(repr(value).encode()), math.nan
-    if hasattr(type(value), "getdata") and hasattr(type(value), "resize"):  # a Pillow image
+    if graph.is_a(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        if (file := getattr(value, "fp", None)) is not None:  # not decoded, and perhaps damaged
+            return _describe(getattr(value, "filename", "") or getattr(file, "getvalue", bytes)())
         return _describe(np.frombuffer(value.resize((16, 16), 0).tobytes(), np.uint8))
-    if isinstance(value, Mapping):
-        value = value.values()
+    if isinstance(value, dict):  # any other mapping may load what it is asked for
+        value = dict.values(value)
     elif not isinstance(value, list | tuple):
         value = graph.attributes(value).values()
     parts = [

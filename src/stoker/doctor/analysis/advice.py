@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import textwrap
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -227,7 +228,11 @@ def _for_wrong_data(evidence: LoaderEvidence) -> Iterator[Finding]:
     history = evidence.history
     loader = history.loader
     said = {note.kind for note in history.notes}
-    if ("fewer" in said and not evidence.is_stuck) or "shared-file" in said:
+    fixes = [note.message.partition("\nFix: ")[2] for note in history.notes if note.kind == "fewer"]
+    if own_fix := next((fix for fix in fixes if fix and "PerWorker" not in fix), None):
+        message, _, code = own_fix.partition("\n\n")  # it was made for this very dataset
+        yield Finding("advice", message, history.site, code=textwrap.dedent(code))
+    elif (fixes and not evidence.is_stuck) or "shared-file" in said:
         message = f"{_PER_WORKER} If it reads records in turn, each copy then needs its own shard."
         share = f"\n\n# in {loader.dataset}.__init__:\n{remedies.SHARD_BY_WORKER}"
         yield Finding("advice", message, history.site, code=rewrite.per_worker(history) + share)
