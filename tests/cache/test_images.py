@@ -195,6 +195,8 @@ KINDS = {
     ].tobytes(),
     "palette": encoded("P", "PNG", transparency=3),
     "late text": with_text_after_the_pixels(),
+    "jpeg": encoded("RGB", "JPEG", comment="words", dpi=(72, 72)),
+    "exif": encoded("RGB", "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\0\0\0\0\0\0"),
     "progressive": encoded("RGB", "JPEG", progressive=True),
     "cmyk": encoded("CMYK", "JPEG"),
     "webp": encoded("RGBA", "WEBP"),
@@ -210,8 +212,15 @@ def test_a_loaded_file_is_in_the_state_that_pillow_leaves_it_in(kind, caching, t
     def state(source):
         with Image.open(source) as image:
             file = image.fp
+            header = [repr(vars(image).get(n)) for n in ("tile", "app", "layer", "quantization")]
             image.load()
-            found = [dict(image.info), sorted(vars(image)), image.fp, file.closed or file.tell()]
+            found = [
+                header,
+                dict(image.info),
+                sorted(vars(image)),
+                image.fp,
+                file.closed or file.tell(),
+            ]
             found += image.readonly, image.getpalette(), image.convert("RGBA").tobytes()
             ImageDraw.Draw(image).point((0, 0), 1)
             if getattr(image, "n_frames", 1) > 1:

@@ -17,7 +17,16 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
 
-from stoker.images import FastImages, ImageCounts, _kernels, checks, context, deferred, recipes
+from stoker.images import (
+    FastImages,
+    ImageCounts,
+    _kernels,
+    checks,
+    context,
+    crop_draws,
+    deferred,
+    recipes,
+)
 from tests.images import chains, files
 from tests.support.processes import run_script
 
@@ -305,12 +314,32 @@ def test_torchs_modes_and_settings_are_honored():
 
 
 def test_transforms_can_be_scripted_while_the_patches_are_in_place():
-    model = torch.nn.Sequential(v1.Pad([1]), v1.Normalize(*MEAN_STD))
+    model = torch.nn.Sequential(
+        v1.RandomResizedCrop([5, 5], (1.0, 1.0), (1.0, 1.0)), v1.Pad([1]), v1.Normalize(*MEAN_STD)
+    )
     tensor = torch.rand(3, 5, 5)
     with FastImages(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # newer versions of torch deprecate it
         scripted = torch.jit.script(model)
     assert torch.equal(scripted(tensor), model(tensor))
+
+
+def test_random_resized_crop_makes_the_librarys_draws():
+    def draws():
+        torch.manual_seed(0)
+        sizes = [(500, 375), (3, 900), (1, 1), (64, 64)] * 100
+        ranges = [((0.08, 1.0), (3 / 4, 4 / 3)), ((0.5, 2), (0.1, 9.0)), ([0.2, 1], (1, 2))] * 134
+        draw = v1.RandomResizedCrop.get_params
+        boxes = [
+            draw(Image.new("1", size), *each) for size, each in zip(sizes, ranges, strict=False)
+        ]
+        return boxes, torch.rand(1).item()
+
+    expected = draws()
+    with FastImages():
+        assert draws() == expected
+    assert crop_draws.quicker(v1.RandomResizedCrop.get_params) is not None
+    assert crop_draws.quicker(lambda *given: torch.rand(1)) is None
 
 
 def test_the_counts_name_the_line_that_is_left_to_pillow():

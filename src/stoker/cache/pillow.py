@@ -28,6 +28,7 @@ _FORMATS = frozenset({*(f"{name}ImageFile" for name in _PLUGINS), "MpoImageFile"
 _CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 # Bytes for each pixel, of the modes that `tobytes` and `frombytes` keep exactly.
 _DEPTHS = {"1": 0.125, "L": 1, "P": 1, "LA": 2, "I;16": 2, "RGB": 3, "RGBA": 4, "CMYK": 4, "I": 4}
+MAX_HEADER_BYTES = 4096
 _ATOMS = (type(None), int, float, str, bytes)
 
 
@@ -80,7 +81,7 @@ class Load:
             return None
         file = self._file
         usage = self.image._exclusive_fp, self.image.decodermaxblock
-        stamp = self._stamp()
+        stamp = _stamp_of(file)
         if stamp is not None:
             self._keys.append(files.digest("load", stamp, self._settings, usage))
             if found := self.cache.get(self._keys[0]):
@@ -88,7 +89,7 @@ class Load:
         content = files.content_key(file.getvalue() if type(file) is io.BytesIO else self.data())
         self.pixels_key = files.digest("pixels", content, self._settings)
         key = files.digest("load", self.pixels_key, usage)
-        if stamp != self._stamp():
+        if stamp != _stamp_of(file):
             raise OSError("the file is being written")
         if found := self.cache.get(key):
             for alias in self._keys:
@@ -103,12 +104,6 @@ class Load:
         self._keys = []
         return effects
 
-    def _stamp(self) -> tuple[object, ...] | None:
-        file = self._file
-        if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
-            return None
-        return files.stamp(file.name, os.fstat(file.fileno()))
-
     def begin(self) -> None:
         """Call it before the image is loaded in the ordinary way, and `end` after."""
         self._before = {name: _copy(value) for name, value in vars(self.image).items()}
@@ -122,11 +117,7 @@ class Load:
     def end(self) -> bool:
         """Stores the effects. False: they cannot be repeated, so neither can the load."""
         before, after = self._before, vars(self.image)
-        fields = {
-            name: value
-            for name, value in after.items()
-            if name not in (_CORE, "info") and not (name in before and _same(value, before[name]))
-        }
+        fields = {n: v for n, v in _changes(before, after).items() if n not in (_CORE, "info")}
         old_info = before["info"]
         info = {n: v for n, v in after["info"].items() if n not in old_info or old_info[n] is not v}
         is_repeatable = (
@@ -151,6 +142,12 @@ class Load:
         return time.perf_counter() - began
 
 
+def _stamp_of(file: Any) -> tuple[object, ...] | None:
+    if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
+        return None
+    return files.stamp(file.name, os.fstat(file.fileno()))
+
+
 @contextlib.contextmanager
 def uncached() -> Iterator[None]:
     token = session.current.set(None)
@@ -167,6 +164,10 @@ def _copy(value: Any) -> Any:
     return value.copy() if type(value) in (dict, list) else value
 
 
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {n: v for n, v in after.items() if not (n in before and _same(v, before[n]))}
+
+
 def _same(value: Any, before: Any) -> bool:
     return value is before or (type(value) in (dict, list) and value == before)
 
@@ -174,7 +175,9 @@ def _same(value: Any, before: Any) -> bool:
 def _is_plain(value: Any) -> bool:
     if type(value) is dict:
         return _is_plain(list(value.items()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else isinstance(value, _ATOMS)
+    return (
+        all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _ATOMS)
+    )
 
 
 def _is_cacheable(image: Any) -> bool:
@@ -189,8 +192,14 @@ def _is_cacheable(image: Any) -> bool:
         and image.mode in _DEPTHS
         # Each frame of a camera's MPO file stands alone. Those of an animation do not.
         and (image.format == "MPO" or not getattr(image, "is_animated", False))
-        and not any(tile[0] in Image.DECODERS and tile[0] in ("jpeg", "zip") for tile in image.tile)
+        and "jpeg" not in Image.DECODERS
     )
+
+
+@functools.cache
+def _recipes() -> Any:
+    """It needs the C extension."""
+    return importlib.import_module("stoker.cache.recipes")
 
 
 def _is_self_test() -> bool:
@@ -208,11 +217,8 @@ def load_cached(image: Any) -> None:
         effects = load.find_effects()
     except (OSError, EOFError):
         return  # Pillow reads the file again, and raises if there is cause to
-    if thread.counts is not None:
-        from stoker.cache import recipes  # it needs the C extension
-
-        if recipes.load_as_recipe(load, effects):
-            return
+    if thread.counts is not None and _recipes().load_as_recipe(load, effects):
+        return
     pixels = effects and cache.get(effects.pixels_key)
     if effects and pixels:
         cache.count(hit=True)
@@ -232,14 +238,38 @@ def load_cached(image: Any) -> None:
 def _make_hook(kind: type, own: Any) -> Any:
     def load(self: Any) -> Any:
         load_cached(self)
-        if session.current.get() is not None and thread.counts is not None:
-            from stoker.cache import recipes
-
-            if recipes.can_stay_deferred(self, sys._getframe(1)):
-                return None
+        if thread.counts is not None and _recipes().can_stay_deferred(self, sys._getframe(1)):
+            return None
         return own(self) if own else super(kind, self).load()  # type: ignore[arg-type]
 
     return load
+
+
+def _make_header_hook(read_header: Any) -> Any:
+    """Pillow reads a JPEG's header in Python, which takes as long as all the rest of a hit."""
+
+    def _open(self: Any) -> None:
+        cache = session.current.get()
+        stamp = None if cache is None or cache.store is None else _stamp_of(self.fp)
+        if cache is None or stamp is None or type(self).__name__ != "JpegImageFile":
+            return read_header(self)  # type: ignore[no-any-return]
+        key = files.digest("header", stamp, ImageFile.LOAD_TRUNCATED_IMAGES)
+        if found := cache.get(key):
+            fields, position = pickle.loads(found)
+            vars(self).update(fields)
+            self.fp.seek(position)
+            return None
+        before = {name: _copy(value) for name, value in vars(self).items()}
+        read_header(self)
+        fields = _changes(before, vars(self))
+        # A header with EXIF data is not plain, and so gives its warnings each time.
+        if _is_plain(fields) and not session.is_inner() and stamp == _stamp_of(self.fp):
+            data = pickle.dumps((fields, self.fp.tell()))
+            if len(data) <= MAX_HEADER_BYTES:
+                cache.put(key, data)
+        return None
+
+    return _open
 
 
 @functools.cache
@@ -247,6 +277,9 @@ def hooks() -> list[tuple[Any, ...]]:
     """On each format's class, as the fast path patches their base class."""
     Image.preinit()  # so that formats are tried in the usual order
     found: list[tuple[Any, ...]] = []
+    jpeg = sys.modules["PIL.JpegImagePlugin"].JpegImageFile
+    if jpeg._open.__module__ == jpeg.__module__:
+        found.append((jpeg, "_open", _make_header_hook(jpeg._open), jpeg._open))
     for name in _PLUGINS:
         with contextlib.suppress(ImportError):  # AVIF came with Pillow 11.2
             kind = getattr(importlib.import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")

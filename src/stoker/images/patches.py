@@ -41,11 +41,14 @@ class Patch:
         self._name = name
         self._original = vars(owner)[name]
         self._hook = self._original
+        is_static = isinstance(self._original, staticmethod)
+        function = self._original.__func__ if is_static else self._original
         if fast is not None:
-            self._hook = _make_hook(self._original, fast, name if checked else None, unless)
+            hook = _make_hook(function, fast, name if checked else None, unless)
+            self._hook = staticmethod(hook) if is_static else hook
         package = getattr(owner, "__module__", owner.__name__).partition(".")[0]
         # functools.wraps copies a function's __module__, but not its globals.
-        home = getattr(self._original, "__globals__", {}).get("__name__", "")
+        home = getattr(function, "__globals__", {}).get("__name__", "")
         self._is_genuine = home.partition(".")[0] == package
 
     def obstacle(self) -> str | None:

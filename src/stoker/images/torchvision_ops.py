@@ -7,6 +7,7 @@ and their result is the table, and shows the type and strides to give.
 
 from __future__ import annotations
 
+import enum
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from PIL import Image
 from torch.nn.modules import module as torch_modules
 
 from stoker.compat.plain_tensors import is_plain
-from stoker.images import _kernels, checks, outputs, pillow_ops, recipes
+from stoker.images import _kernels, checks, crop_draws, outputs, pillow_ops, recipes
 from stoker.images.deferred import is_usual, recipe_for, recipe_in
 from stoker.images.patches import UNCOUNTED, Declined, Patch, count_fast
 
@@ -32,6 +33,7 @@ Parameters = Callable[[Any], Any]
 
 _converters: set[type] = set()
 _pointwise: dict[type, Parameters] = {}
+_filters: dict[Any, int] = {}  # Pillow's, by torchvision's
 _image_types: set[type] = {torch.Tensor}
 _wraps_results: Callable[[], bool] = bool
 
@@ -277,6 +279,37 @@ def pad(img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant") -
     return pillow_ops.expand(img, padding, (fill, fill, fill))
 
 
+def resized_crop(
+    img: Any,
+    top: Any,
+    left: Any,
+    height: Any,
+    width: Any,
+    size: Any,
+    interpolation: Any,
+    antialias: Any = True,
+) -> Any:
+    resample = _filters.get(interpolation) if isinstance(interpolation, enum.Enum) else None
+    is_pair = (
+        type(size) in (tuple, list) and len(size) == 2 and type(size[0]) is type(size[1]) is int
+    )
+    if resample is None or not is_pair or antialias is not True:
+        return UNCOUNTED
+    cropped = crop(img, top, left, height, width)
+    return cropped if type(cropped) is Declined else cropped.resize((size[1], size[0]), resample)
+
+
+def _crop_drawer(get_params: Any) -> Callable[[Any, Any, Any], Any]:
+    def draw(img: Any, scale: Any, ratio: Any) -> Any:
+        is_usual_ratio = type(ratio) is tuple and all(type(each) is float for each in ratio)
+        if not (is_usual_ratio and _is_eager() and torch.get_default_dtype() is torch.float32):
+            return UNCOUNTED
+        quick = crop_draws.quicker(get_params)
+        return UNCOUNTED if quick is None else quick(img, scale, ratio)
+
+    return draw
+
+
 def _may_be_cached(image: Any) -> bool:
     """A spot check would compute its input whole, and `cache=` would then keep that."""
     recipe = recipe_in(image)
@@ -296,6 +329,8 @@ def make_v1_patches() -> list[Patch]:
     _is_unobserved(v1.ToTensor)
     _is_eager()
     _converters.update((v1.ToTensor, v1.PILToTensor))
+    _filters.update(functional.pil_modes_mapping)
+    cropper = v1.RandomResizedCrop
     _pointwise[v1.Normalize] = _normalize_parameters
     _pointwise[v1.ConvertImageDtype] = _dtype_parameters
     return [
@@ -306,6 +341,9 @@ def make_v1_patches() -> list[Patch]:
         Patch(functional, "pad", pad, checked=True, unless=_may_be_cached),
         Patch(functional, "crop", crop, checked=True, unless=_may_be_cached),
         Patch(functional, "hflip", hflip, checked=True, unless=_may_be_cached),
+        Patch(functional, "resized_crop", resized_crop, checked=True, unless=_may_be_cached),
+        Patch(cropper, "get_params", _crop_drawer(cropper.get_params)),
+        Patch(functional, "resize", None),
         Patch(functional, "normalize", None),
         *_require_unchanged((v1.ToTensor, v1.PILToTensor, v1.Normalize, v1.ConvertImageDtype)),
     ]
