@@ -77,3 +77,8 @@ check-gpu:
 $(VENV)/.gpu: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable . torchvision pillow
 	touch $@
+
+# Jobs under torchrun, and leaks under a real memory limit where a cgroup can be made.
+.PHONY: test-long-runs
+test-long-runs: $(VENV)/.dev
+	$(BIN)/python -m pytest -q tests/long_runs

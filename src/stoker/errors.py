@@ -33,6 +33,7 @@ Kind = Literal[
     "stale",  # workers read a value that the training process has changed
     "short",  # an IterableDataset ended before its length
     "set_epoch",  # a DistributedSampler repeats its order
+    "uneven",  # one rank's IterableDataset has ended before another's
     "unsplit",  # every rank gets all the records
     "order",  # a resumed sampler gives another order
     "input",  # a reader left something out, or found it amiss

@@ -17,6 +17,7 @@ from stoker.compat import accelerate, lightning, torch_private
 from stoker.engine import observation
 from stoker.fetch.spec import ErrorPolicy, Executor, FetchSpec, Threads
 from stoker.samplers import ranks
+from stoker.scheduling.uneven_ranks import UnevenRanks
 from stoker.stats import Stats
 from stoker.system import cores
 from stoker.system.lazy import lazy_property
@@ -56,6 +57,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             same bits.
         cache: Bytes, or a size such as "8G". Keep decoded images and the results of
             `stoker.cached` functions, in one copy for all workers, epochs and ranks of this host.
+        uneven_ranks: When one rank's IterableDataset ends before another's: "warn" if the job then
+            hangs, "stop" every rank at the shortest, or "repeat" samples up to the longest.
     """
 
     schedule: Literal["batch", "sample"] | None
@@ -72,6 +75,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     audit: bool
     fast_images: bool
     cache: int | None
+    uneven_ranks: UnevenRanks
     _options: options.Options
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
     _stoker_overrides = False  # the class has an __iter__ or a _get_iterator of its own
@@ -118,6 +122,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         audit: bool = True,
         fast_images: bool = True,
         cache: int | str | None = None,
+        uneven_ranks: UnevenRanks = "warn",
     ) -> None:
         given = (
             schedule,
@@ -134,6 +139,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             audit,
             fast_images,
             cache,
+            uneven_ranks,
         )
         extra = options.resolve_all(given)
         own = vars(self)
@@ -276,6 +282,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             memory_limit=None if extra.memory_limit is None else int(extra.memory_limit),
             progress=extra.progress,
             ranks=rank,
+            uneven_ranks=extra.uneven_ranks,
         )
         return config
 

@@ -17,6 +17,7 @@ from stoker.compat import torch_private
 from stoker.errors import show, warn
 from stoker.fetch.spec import ErrorPolicy, Executor, Threads
 from stoker.fetch.worker_status import MAX_SLOTS
+from stoker.scheduling.uneven_ranks import UnevenRanks
 from stoker.system import cores
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -39,6 +40,7 @@ class Options(NamedTuple):
     audit: bool
     fast_images: bool
     cache: int | str | None  # bytes, once resolved
+    uneven_ranks: UnevenRanks
 
 
 class _Rule(NamedTuple):
@@ -67,6 +69,9 @@ _RULES = {
     ),
     "on_error": _Rule(
         '"raise", "skip" or "replace"', (str,), lambda value: value in ("raise", "skip", "replace")
+    ),
+    "uneven_ranks": _Rule(
+        '"warn", "stop" or "repeat"', (str,), lambda value: value in ("warn", "stop", "repeat")
     ),
     "max_errors": _COUNT,
     "max_restarts": _COUNT,

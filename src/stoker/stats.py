@@ -64,6 +64,12 @@ class Stats:
     """The most that it may hold."""
     cache_needed: int = 0
     """The size that would hold everything that it has been offered so far."""
+    samples_dropped: int = 0
+    """Samples of this rank that uneven_ranks="stop" left out."""
+    dropped_more: bool = False
+    """Whether a stream went on past those, which are all that were read and counted."""
+    samples_repeated: int = 0
+    """Samples that uneven_ranks="repeat" delivered again."""
     device_route: str = ""
     """How batches reach `device`: "registered", "pinned" or "plain". Empty without a device."""
     device_note: str = ""
@@ -87,6 +93,8 @@ class Stats:
             "slowest_index": show(self.slowest[0].index) if self.slowest else "",
             "restarts": self.restarts,
             "errors": len(self.errors),
+            "samples_dropped": self.samples_dropped,
+            "samples_repeated": self.samples_repeated,
             "workers": self.workers,
             "threads": self.threads,
             "worker_memory": sum(self.worker_memory),
@@ -128,6 +136,9 @@ class Stats:
             "Device": self.device_route and f"{self.device_route} copies. {self.device_note}",
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
+            "Ranks": (self.samples_dropped or self.samples_repeated)
+            and f"{self.samples_dropped:,}{' or more' * self.dropped_more} samples dropped and "
+            f"{self.samples_repeated:,} repeated, to keep the ranks even",
             "Faults": f"{self.restarts} restarts, {len(self.errors)} samples skipped or replaced",
         }
         return "\n".join(f"{name:<10} {text}".rstrip() for name, text in rows.items() if text)

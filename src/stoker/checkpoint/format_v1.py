@@ -42,6 +42,7 @@ _KEYS: dict[type, dict[str, str]] = {
         "loadings": "worker_states",
         "turn": "next_worker",
         "had_the_last": "had_last_batch",
+        "repeating": "is_repeating",
         "peeks": "peeks",
         "unsaved": "unsaved",
     },
@@ -90,7 +91,7 @@ _NESTED = {
     "within": SamplerPosition,
     "deal": ShardPlan,
 }
-_LEFT_OUT_IF_EMPTY = ("peeks", "unsaved")
+_LEFT_OUT_IF_EMPTY = ("repeating", "peeks", "unsaved")
 
 
 def serialize(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -187,6 +188,7 @@ def _store_worker(state: WorkerState) -> dict[str, Any]:
         "snapshot_ended": snapshot is not None and snapshot.ended,
         "snapshot_runs_out": snapshot is not None and snapshot.read_to_end,
         "snapshot_shufflers": {} if snapshot is None else snapshot.shufflers,
+        **({"snapshot_read_on": snapshot.read_on} if snapshot and snapshot.read_on else {}),
         "snapshot_draws": rng_state.portable(stream.rng_states),
     }
 
@@ -200,6 +202,7 @@ def _restore_worker(stored: dict[str, Any]) -> WorkerState:
             stored["snapshot_ended"],
             stored["snapshot_runs_out"],
             stored["snapshot_shufflers"],
+            stored.get("snapshot_read_on", 0),
         )
     stream = StreamPosition(stored["drawn"], snapshot, stored["snapshot_draws"], stored["batches"])
     late = {name: pickle.dumps(found) for name, found in stored["late_generators"].items()}

@@ -183,6 +183,7 @@ def _to_other_rank(plan: ResumePlan, now: LoaderSignature) -> None:
     elif now.is_iterable:
         plan.discard, checkpoint.batches, checkpoint.next_worker = checkpoint.batches, 0, 0
         checkpoint.mid_epoch, checkpoint.worker_states = SamplerPosition(), []
+        checkpoint.is_repeating = False
         plan.warnings.append(
             f"This state is rank {saved_rank}'s, so this rank's stream is fast-forwarded: "
             f"its first {plan.discard} batches are loaded again and thrown away. To resume "

@@ -78,5 +78,6 @@ class Checkpoint:
     worker_states: list[WorkerState]
     next_worker: int  # whose batch is next
     had_last_batch: bool = False  # as far as lengths tell, though the pass has not met its end
+    is_repeating: bool = False  # the streams are in a later pass, under uneven_ranks="repeat"
     peeks: int = 0  # of the epochs counted, those that were only a look at one batch
     unsaved: list[str] = field(default_factory=list)  # the sampler's iterators that are not in here

@@ -61,6 +61,10 @@ LOADER_FLAGS: dict[str, dict[str, Any]] = {
     "stall_warning": {"type": _seconds, "metavar": "SECONDS", "help": "report a stall after this"},
     "memory_limit": {"type": _size, "metavar": "SIZE", "help": "of batches in flight, such as 4G"},
     "cache": {"type": _size, "metavar": "SIZE", "help": "keep decoded images, such as 8G"},
+    "uneven_ranks": {
+        "choices": ["warn", "stop", "repeat"],
+        "help": "what happens when one rank's IterableDataset ends before another's",
+    },
     "executor": {"choices": ["local", "ray"], "help": "where workers run"},
     "progress": {"action": "store_const", "const": True, "help": "show a bar for each epoch"},
     "audit": {

@@ -16,11 +16,9 @@ from stoker.checkpoint.state import Checkpoint, SamplerAttribute
 from stoker.engine.config import LoaderConfig
 from stoker.engine.progress import EpochProgress
 from stoker.errors import warn
-from stoker.fetch import stateful
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import discovery
 from stoker.system.throttle import Throttle
-from stoker.transport import packing
 
 _QUICK_WALK = 0.002  # seconds
 _MAX_SHARE_OF_TIME = 0.02
@@ -208,8 +206,7 @@ class Checkpointer:
             for state in checkpoint.worker_states if not checkpoint.workers else ():
                 # Now, and not at iter(), as the script may go on to set the dataset's epoch.
                 if (snapshot := state.stream.snapshot) is not None:
-                    saved = packing.unpack(snapshot.saved)
-                    stateful.go_past(config.spec.dataset, saved, read_to_end=snapshot.read_to_end)
+                    snapshot.go_past(config.spec.dataset)
         sampler.set_counters(start.counters)
         if checkpoint.mid_epoch is not None and checkpoint.mid_epoch.shard_plan is not None:
             sampler.core._use_up(checkpoint.mid_epoch.shard_plan.epoch)
@@ -261,9 +258,9 @@ def _fill_mid_epoch(checkpoint: Checkpoint, progress: EpochProgress, config: Loa
     checkpoint.mid_epoch = progress.indices.state_dict(pending)
     checkpoint.worker_states = list(progress.worker_states)
     checkpoint.next_worker = progress.next_worker
-    checkpoint.had_last_batch = progress.batches > 0 and _has_nothing_left(
-        checkpoint, config.sampler
-    )
+    checkpoint.is_repeating = progress.is_repeating
+    lengths_tell = progress.batches > 0 and not config.evens_ranks
+    checkpoint.had_last_batch = lengths_tell and _has_nothing_left(checkpoint, config.sampler)
 
 
 def _has_nothing_left(checkpoint: Checkpoint, sampler: SamplerInfo) -> bool:

@@ -13,6 +13,7 @@ from stoker.checkpoint.state import LoaderSignature
 from stoker.fetch.spec import FetchSpec, length_of
 from stoker.inspect.length import known_length
 from stoker.samplers import ranks
+from stoker.scheduling.uneven_ranks import UnevenRanks
 
 
 class LoaderConfig(NamedTuple):
@@ -36,6 +37,12 @@ class LoaderConfig(NamedTuple):
     memory_limit: int | None
     progress: bool
     ranks: ranks.Ranks
+    uneven_ranks: UnevenRanks
+
+    @property
+    def evens_ranks(self) -> bool:
+        """Whether the other ranks have a say in where an epoch ends."""
+        return self.uneven_ranks != "warn" and self.spec.is_iterable and self.spec.has_peers
 
     @property
     def scales(self) -> bool:

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from stoker.checkpoint.restore import ResumePlan
 from stoker.checkpoint.state import Checkpoint, SamplerAttribute
 from stoker.compat import torch_private
-from stoker.engine import checks, device_copy, staging, startup
+from stoker.engine import checks, device_copy, staging, startup, uneven
 from stoker.engine.config import LoaderConfig
 from stoker.engine.index_stream import IndexStream
 from stoker.engine.loader_state import LoaderState
@@ -54,6 +54,7 @@ class LoaderIterator(TorchAttributes):
     """
 
     _source: SingleProcessIter | MultiProcessIter | None = None
+    _wrapper: uneven.EvenEpoch | uneven.WatchedEpoch | None = None  # round the source
     _progress: EpochProgress | None = None
     _bar: ProgressBar | None = None
     _base_seed: int | None = None
@@ -102,10 +103,13 @@ class LoaderIterator(TorchAttributes):
                     assert self._source is not None and self._progress is not None
                     self._progress.commit()  # a batch whose error the loop has caught
                     self._state.checkpointer.progress = self._progress
-                    batch = _next_from(self._source)
+                    batch = _next_from(self._wrapper or self._source)
                     if batch is _WORKERS_FAILED:
                         batch = END
                         self._replace_source()
+                    elif batch is uneven.ANOTHER_PASS:
+                        batch = END
+                        self._repeat_stream()
                     elif batch is END and not self._end_epoch():
                         raise StopIteration
                 self._count_batch()
@@ -141,6 +145,8 @@ class LoaderIterator(TorchAttributes):
         self._counters_for_next_epoch = None
         if checkpointer.was_peeked_at and checkpointer.reload_after_peek(config, self._length_told):
             self._drop_source()
+        if config.spec.has_peers and config.spec.is_iterable:
+            self._wrapper = uneven.wrapper_for(config, state)
         plan = checkpointer.plan
         self._is_resumed = plan is not None
         undisturbed = checkpointer.count_epoch(config.sampler)
@@ -196,6 +202,7 @@ class LoaderIterator(TorchAttributes):
         progress = self._new_progress(indices, checkpoint.base_seed)
         progress.batches = checkpoint.batches
         progress.next_worker = checkpoint.next_worker
+        progress.is_repeating = checkpoint.is_repeating
         if not indices.resume(checkpoint.sampler_start, saved):
             checks.warn_of_other_order(self._state.warnings)
         shard_plan = saved.shard_plan
@@ -211,12 +218,18 @@ class LoaderIterator(TorchAttributes):
             set_since = counters.items() - checkpoint.sampler_start.counters.items()
             self._counters_for_next_epoch = dict(set_since)
         self._start_source(progress)
-        for _ in range(plan.discard):
-            while (batch := _next_from(self._source)) is _WORKERS_FAILED:
-                self._replace_source()
+        discarded = 0
+        while discarded < plan.discard:
+            batch = _next_from(self._wrapper or self._source)
             if batch is END:
                 break
-            progress.commit()
+            if batch is _WORKERS_FAILED:
+                self._replace_source()
+            elif batch is uneven.ANOTHER_PASS:
+                self._repeat_stream()
+            else:
+                progress.commit()
+                discarded += 1
         return progress
 
     def _new_progress(self, indices: IndexStream, base_seed: int) -> EpochProgress:
@@ -250,7 +263,10 @@ class LoaderIterator(TorchAttributes):
     def _start_source(self, progress: EpochProgress) -> None:
         assert self._source is not None
         try:
-            self._source.start_epoch(progress, self._length_told)
+            if self._wrapper is None:
+                self._source.start_epoch(progress, self._length_told)
+            else:
+                self._wrapper.start_pass(self._source, progress, self._length_told)
         except WorkersUnusable:
             pass
         else:
@@ -269,6 +285,14 @@ class LoaderIterator(TorchAttributes):
             checkpoint = None
         self._open_source(progress.base_seed, checkpoint)
         self._start_source(progress)
+
+    def _repeat_stream(self) -> None:
+        """For uneven_ranks="repeat". It draws no seed, so the ranks' generators stay in step."""
+        assert self._source is not None and self._progress is not None
+        if isinstance(self._source, MultiProcessIter) and not self._config.persistent:
+            self._source.close()
+            self._open_source(self._progress.base_seed, None)
+        self._start_source(self._progress)
 
     def _drop_source(self) -> None:
         if self._source is not None:
@@ -375,6 +399,8 @@ class LoaderIterator(TorchAttributes):
 
     def _leave_epoch(self) -> None:
         self._watchdog.stop()
+        if self._wrapper is not None:
+            self._wrapper.leave()
         if self._bar is not None:
             self._bar.close()
             self._bar = None
@@ -387,7 +413,7 @@ class LoaderIterator(TorchAttributes):
             raise RuntimeError("This iterator's workers belong to the parent process. Call iter().")
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._bar = self._at_exit = None
+        self._bar = self._at_exit = self._wrapper = None
         self._watchdog.stop()
         if not keeps_epoch:
             self._source = None
@@ -422,6 +448,8 @@ class LoaderIterator(TorchAttributes):
         self._close_is_due = True
         if self._source is not None:
             self._source.interrupt()
+        if self._wrapper is not None:
+            self._wrapper.interrupt()
         if self._lock.acquire(timeout=_CLOSE_PATIENCE):
             try:
                 if not self._in_call:

@@ -101,6 +101,7 @@ class LoaderState:
     """The parts of a loader that outlive its iterators. Each goes only where it is used."""
 
     epochs = 0  # that have begun
+    finished_streams = 0, 0  # epochs and their batches, which ranks compare under "warn"
     autotuner: WorkerAutotuner | None = None
     last_shuffle: object = None  # see checks.check_shuffle
 

@@ -28,6 +28,8 @@ class Metrics:
 
     observer: Observer | None = None
     batches = samples = restarts = workers = 0
+    samples_dropped = samples_repeated = 0
+    dropped_more = False
     threads = 1
     start_method = "none"
     start_reason = "It has not been iterated."
@@ -152,6 +154,9 @@ class Metrics:
             cache_needed=self.cache.needed,
             fast_image_share=self.images.share,
             fast_image_note=self.images.off_reason or self.images.slow_line or "",
+            samples_dropped=self.samples_dropped,
+            dropped_more=self.dropped_more,
+            samples_repeated=self.samples_repeated,
             device_route="" if self.device_route is None else self.device_route.name,
             device_note="" if self.device_route is None else self.device_route.note,
         )

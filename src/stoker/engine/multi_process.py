@@ -404,6 +404,12 @@ class MultiProcessIter:
             self._receive(waiting=True)
         self._release_batches()
 
+    def cut_short(self) -> None:
+        """End the epoch before its streams have, for workers that persist."""
+        self._abandon_epoch()
+        self._consumed.clear()
+        self._end_epoch()
+
     def _release_batches(self) -> None:
         for batch in self._scheduler.batches.values():
             if batch.result is not None:

@@ -26,6 +26,7 @@ class EpochProgress:
         self.peeks = 0  # of the epochs before this one
         self.batches = 0
         self.finished = False
+        self.is_repeating = False  # its own batches are used up, under uneven_ranks="repeat"
         self.is_closed = False  # its iterator was dropped, or has gone on to another epoch
         self.workers = 0  # 0: the training process loads
         self.worker_states: list[WorkerState] = []  # none under schedule="sample"

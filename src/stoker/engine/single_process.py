@@ -187,6 +187,10 @@ class SingleProcessIter:
         key_at = self._spec.key_finder(request)
         metrics.worked((None, os.getpid()), seconds, cpu, fetcher.lap(began, seconds), key_at)
 
+    def generators(self) -> dict[str, Any]:
+        """Those that an IterableDataset may draw from."""
+        return self._rng_tracker.generators()
+
     def interrupt(self) -> None:
         """There is no wait to cut short."""
 

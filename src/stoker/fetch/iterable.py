@@ -31,6 +31,12 @@ class StreamSnapshot(NamedTuple):
     # The states, before the pass, of generators that only its first sample has drawn from. Its
     # __iter__ has shuffled by those, and will do so again.
     shufflers: dict[str, Any] = {}  # noqa: RUF012
+    read_on: int = 0  # samples that the earlier epoch took after this, before it was abandoned
+
+    def go_past(self, dataset: Any) -> None:
+        """For a snapshot of an earlier epoch: leave the dataset as that epoch did."""
+        saved = packing.unpack(self.saved)
+        stateful.go_past(dataset, saved, read_on=None if self.read_to_end else self.read_on)
 
 
 class StreamPosition(NamedTuple):
@@ -117,9 +123,7 @@ class IterableFetcher(Fetcher):
                 rng_states = {name: state for name, state in rng_states.items() if name not in kept}
         else:
             if snapshot is not None:
-                stateful.go_past(
-                    dataset, packing.unpack(snapshot.saved), read_to_end=snapshot.read_to_end
-                )
+                snapshot.go_past(dataset)
             rng_state.set_states(generators(), position.rng_states)
             self.start_epoch()
         self._skip_to(position.consumed)

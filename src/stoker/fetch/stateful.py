@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -85,10 +86,10 @@ def reopen(
     return iterator, its_own | rng_state.moved(generators, before)
 
 
-def go_past(source: Any, saved: SavedState, *, read_to_end: bool) -> None:
-    """Load a state from an earlier pass, and read on to that pass's end if the run did."""
-    if read_to_end:
-        deque(reopen(source, saved, {})[0], maxlen=0)
+def go_past(source: Any, saved: SavedState, *, read_on: int | None) -> None:
+    """Load a state from an earlier pass, and read on as far as the run did. None: to the end."""
+    if read_on != 0:
+        deque(itertools.islice(reopen(source, saved, {})[0], read_on), maxlen=0)
     else:
         load(source, saved.own)
 

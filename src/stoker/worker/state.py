@@ -34,6 +34,14 @@ class WorkerState(NamedTuple):
         error = step.snapshot_error or self.snapshot_error
         return WorkerState(rng_states, self.late_generators, stream, error, ended)
 
+    def abandoned_after(self, earlier: WorkerState) -> WorkerState:
+        """For a stream that is left here, in mid-pass: it is to be reached from that state."""
+        snapshot = earlier.stream.snapshot
+        if self.stream_ended or snapshot is None or snapshot.consumed is None:
+            return self
+        snapshot = snapshot._replace(read_on=self.stream.consumed - snapshot.consumed)
+        return self._replace(stream=self.stream._replace(snapshot=snapshot))
+
     def next_epoch(self) -> WorkerState:
         """For a copy of the dataset that is iterated again."""
         snapshot = self.stream.snapshot
