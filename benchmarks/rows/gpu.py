@@ -120,15 +120,8 @@ def photo_loaders(bench: Bench, setup: Setup, samples: int) -> dict[str, Callabl
     steps += [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
     dataset = ImageFolder(bench.folder, transforms.Compose(steps))
     loaders = {name: partial(setup.loader, name, dataset, samples) for name in LOADERS}
-    if isolated(_has_cache):
-        loaders["stoker, cache="] = partial(loaders["stoker"], cache=count * BYTES_IN_CACHE)
+    loaders["stoker, cache="] = partial(loaders["stoker"], cache=count * BYTES_IN_CACHE)
     return loaders
-
-
-def _has_cache() -> bool:
-    import stoker
-
-    return hasattr(stoker, "cached")
 
 
 def summing(device: str) -> Callable[[Any, Any], Any]:
