@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import os
+import tempfile
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 import psutil
 
+from stoker.system import WINDOWS
 from tests.support.events import eventually
 
 # Other programs use /dev/shm too; these are the names that a loader's buffers can have. Semaphores
@@ -44,6 +46,8 @@ def descriptors():
 
 
 def shm_entries():
+    if WINDOWS:  # where buffers are temporary files, and have names
+        return set(map(str, Path(tempfile.gettempdir()).glob("stoker-*")))
     return {str(path) for path in Path("/dev/shm").glob("*") if path.name.startswith(SHM_PREFIXES)}
 
 

@@ -7,7 +7,6 @@ import functools
 import importlib
 import multiprocessing
 import os
-import resource
 import runpy
 import signal
 import subprocess
@@ -20,6 +19,7 @@ import psutil
 import pytest
 
 import stoker
+from stoker.system import WINDOWS
 from tests.support import optional
 from tests.support.events import eventually
 from tests.support.leaks import running
@@ -29,10 +29,16 @@ DEADLINE = 60
 linux_only = pytest.mark.linux_only
 
 # A fork of this server is as clean as a new interpreter, without the seconds of importing torch.
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
-    ["torch", "stoker.engine.iterator", "stoker.per_worker", "hypothesis", "pytest"]
-)
+if not WINDOWS:
+    _server = multiprocessing.get_context("forkserver")
+    _server.set_forkserver_preload(
+        ["torch", "stoker.engine.iterator", "stoker.per_worker", "hypothesis", "pytest"]
+    )
+
+
+def needs_process_groups():
+    if WINDOWS:
+        pytest.skip("needs Unix's process groups")
 
 
 def worker_pids(iterator):
@@ -56,10 +62,12 @@ def wait_until_idle(pids):
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def segfault():
+    import resource  # which Windows lacks
+
     faulthandler.disable()  # pytest's would write past the capture of output
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.memset(0, 0, 1)
@@ -90,6 +98,7 @@ def run_script(directory, source, *, prefix=(), arguments=(), env=None):
 
     It must exit with status 0 and leave no process.
     """
+    needs_process_groups()
     script, out, err = (directory / name for name in ("script.py", "stdout", "stderr"))
     script.write_text(textwrap.dedent(source))
     with out.open("w") as stdout, err.open("w") as stderr:
@@ -127,6 +136,7 @@ def _train(function, args, environment, results):
 @contextlib.contextmanager
 def training_process(function, *args):
     """Start a module-level function; yield its pid and a function that waits for its result."""
+    needs_process_groups()
     ours, theirs = _server.Pipe(duplex=False)
     process = _server.Process(target=_train, args=(function, args, dict(os.environ), theirs))
 

@@ -27,6 +27,11 @@ def pytest_addoption(parser):
         choices=["spawn", "forkserver"],
         help="start workers this way and use neither /proc nor memfd, as on macOS and Windows",
     )
+    group.addoption(
+        "--without-processes",
+        action="store_true",
+        help="skip each test at the moment it starts a process, which under Wine takes long",
+    )
 
 
 def pytest_configure(config):
@@ -70,6 +75,9 @@ def start_method(request, monkeypatch):
         method = "fork"
     if method == "spawn" and request.node.get_closest_marker("quick_start"):
         pytest.skip("its deadlines are shorter than importing torch")
+    if request.config.option.without_processes:
+        skip = staticmethod(lambda: pytest.skip("starts a process"))
+        monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", skip)
     if portable:
         monkeypatch.setenv("STOKER_PORTABLE", "1")
     if method != "fork" and sys.platform == "linux":

@@ -134,7 +134,7 @@ def job_name() -> str | None:
 
 def _adopt(file: SharedFile) -> None:
     file.close.detach()
-    _process.store = Store(StoreFile(file.descriptor, file.path))
+    _process.store = Store(StoreFile(file.descriptor, *file.others))
 
 
 def _create() -> SharedFile:

@@ -13,6 +13,7 @@ from typing import Any
 
 from stoker.cli.watch import Role, Watch
 from stoker.engine.metrics import Metrics
+from stoker.errors import show_bytes
 from stoker.samplers import ranks
 from stoker.stats import Stats
 
@@ -29,6 +30,8 @@ class Totals:
     waited: float = 0.0
     restarts: int = 0
     errors: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
     living: dict[int, Metrics] = field(default_factory=dict)
 
     def fold(self, key: int) -> None:
@@ -44,6 +47,8 @@ class Totals:
         self.waited += stats.seconds * stats.wait_fraction
         self.restarts += stats.restarts
         self.errors += len(stats.errors)
+        self.cache_hits += stats.cache_hits
+        self.cache_misses += stats.cache_misses
 
     def __str__(self) -> str:
         stats = self.latest
@@ -62,7 +67,7 @@ class Totals:
             f"{self.batches:,} batches, {self.samples / seconds:,.1f} samples/s",
             f"waiting {self.waited / seconds:.0%}",
             f"fast path {_fast_path(stats)}",
-            f"cache {_cache(stats)}",
+            f"cache {_cache(stats, self.cache_hits, self.cache_misses)}",
         ]
         if self.restarts or self.errors:
             parts.append(f"{self.restarts} restarts, {self.errors} samples skipped or replaced")
@@ -74,8 +79,11 @@ def _fast_path(stats: Stats) -> str:
     return f"{share} ({stats.fast_image_note.rstrip('.')})" if stats.fast_image_note else share
 
 
-def _cache(stats: Stats) -> str:
-    return "off"
+def _cache(stats: Stats, hits: int, misses: int) -> str:
+    if not stats.cache_size:
+        return "off"
+    held = f"{show_bytes(stats.cache_bytes)} of {show_bytes(stats.cache_size)}"
+    return f"{hits:,} hits, {misses:,} misses, {held}"
 
 
 class Summary:

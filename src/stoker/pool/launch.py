@@ -161,6 +161,7 @@ def _pickled(spec: FetchSpec, method: str, in_place_of_fork: bool) -> Iterator[P
         try:
             with _server_for(spec, method):
                 yield payload
+            payload.raise_if_unpicklable()
         finally:
             spawn.get_preparation_data = original
             if unset:  # a spawn fixes the default as a side effect

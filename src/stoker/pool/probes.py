@@ -10,7 +10,7 @@ from collections.abc import Callable
 import psutil
 
 from stoker.fetch.worker_status import ALARM, HELPER_THREAD, SOCKETS
-from stoker.system import lifeline, memory, procfs, waits
+from stoker.system import WINDOWS, lifeline, memory, procfs, waits
 from stoker.worker import signals
 
 _PROOF_SECONDS = 0.4
@@ -18,6 +18,8 @@ _PATIENCE_WITH_TIMEOUTS = 2.0
 _MAX_IDLE_CPU = 0.1  # of a core
 # On ARM, SIGTRAP ends native code that on x86 ends in SIGILL.
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP")
+_FIRST_WINDOWS_ERROR = 0xC0000000
+_CHECK_SAMPLE = "Native code crashed, often on a corrupt file. Check this sample's data."
 _OTHER_SIGNALS = {
     "SIGTERM": "Another program sent the signal, or native code raised it to abort.",
     "SIGXCPU": "It reached the limit on CPU time. Raise `ulimit -t`.",
@@ -151,11 +153,15 @@ class ExitDescriber:
         """How a worker ended, and the likely cause with its fix."""
         if exit_code is None:
             return "exited unexpectedly", "Unknown: its exit status is lost if SIGCHLD is ignored."
+        if exit_code >= _FIRST_WINDOWS_ERROR:
+            return f"crashed with Windows status 0x{exit_code:X}", _CHECK_SAMPLE
         if exit_code >= 0:
-            return (
-                f"exited unexpectedly with exit code {exit_code}",
-                "Something in the dataset calls os._exit() or C's exit(). Raise an error instead.",
+            cause = (
+                "Something in the dataset calls os._exit() or C's exit(). Raise an error instead."
             )
+            if WINDOWS:  # where a kill and an abort are exit codes too
+                cause = f"Another program ended it, or native code aborted. Or: {cause}"
+            return f"exited unexpectedly with exit code {exit_code}", cause
         try:
             name = signal.Signals(-exit_code).name
         except ValueError:
@@ -172,5 +178,5 @@ class ExitDescriber:
                 f"If so: {use_less}"
             )
         if name in _CRASHES:
-            return ending, "Native code crashed, often on a corrupt file. Check this sample's data."
+            return ending, _CHECK_SAMPLE
         return ending, _OTHER_SIGNALS.get(name, "Another program sent the signal.")

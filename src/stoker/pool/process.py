@@ -60,7 +60,7 @@ class WorkerProcess(forks.ForkAware):
         try:
             with quiet, forks.forking(self._child, *theirs):
                 self.process.start()
-            self.pid = self.process.pid or 0
+            self.pid = self.channel.worker_pid = self.process.pid or 0
             lifeline.arm(their_lifeline, self.pid)
         except BaseException:
             self._close()
@@ -119,12 +119,25 @@ class WorkerProcess(forks.ForkAware):
                 os.kill(self.pid, number)
 
     def stack_dump(self) -> str:
-        """faulthandler's dump of every thread. It needs neither ptrace nor the worker's GIL."""
-        if WINDOWS or self.activity().phase is Phase.LAUNCHING:
+        """faulthandler's dump of every thread. On Unix it needs no ptrace, and no GIL."""
+        if self.activity().phase is Phase.LAUNCHING:
             return ""
+        if WINDOWS:
+            return self._ask_lifeline_for_stack()
         self.read_traceback()
         self.signal(signals.DUMP_STACK)
         return self.read_traceback(patience=0.5)
+
+    def _ask_lifeline_for_stack(self) -> str:
+        """Its thread answers, unless the sample holds the GIL."""
+        answers = self._stack_pipe.connection
+        with contextlib.suppress(EOFError, OSError):  # it has ended
+            while answers.poll():  # one that came too late
+                answers.recv_bytes()
+            self._lifeline.connection.send_bytes(b"?")
+            if answers.poll(0.5):
+                return answers.recv_bytes().decode(errors="replace")
+        return ""
 
     def read_traceback(self, patience: float = 0.0) -> str:
         """What faulthandler has written, as it does on a crash."""

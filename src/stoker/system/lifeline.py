@@ -77,14 +77,20 @@ def _choose_sigkill(reader: Pipe) -> bool:
     return False
 
 
-def hold(reader: Pipe, on_thread: Callable[[int], None]) -> None:
-    """Called in the worker. `on_thread` learns the id of the thread, if one is ever started."""
+def hold(
+    reader: Pipe, on_thread: Callable[[int], None], on_message: Callable[[], None] | None = None
+) -> None:
+    """Called in the worker. `on_thread` learns the id of the thread, if one is ever started.
+
+    That thread calls `on_message` for each message, which only Windows sends, in place of a signal.
+    """
     worker = os.getpid()
     first_child = threading.Lock()
 
     def watch() -> None:
         with contextlib.suppress(EOFError, OSError):
-            reader.connection.recv_bytes()
+            while reader.connection.recv_bytes() and on_message is not None:
+                on_message()
         kill(descendants(worker))
         os._exit(1)
 

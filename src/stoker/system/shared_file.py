@@ -11,12 +11,15 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from multiprocessing import reduction
+from multiprocessing import context, reduction
 from typing import Any
 
 from stoker.errors import show_bytes
-from stoker.system import WINDOWS, memory, on_linux_route
+from stoker.system import memory, on_linux_route
 from stoker.system.forks import ForkAware
+
+if sys.platform == "win32":
+    from stoker.system import windows
 
 PAGE = mmap.PAGESIZE
 _MFD_CLOEXEC = 1
@@ -28,13 +31,14 @@ _NO_MEMFD = (errno.ENOSYS, errno.EPERM, errno.EACCES)  # an emulated kernel, or 
 
 
 class SharedFile(ForkAware):
-    """Passed on by descriptor; on Windows, which cannot do that, by its `path`."""
+    """Passed on by descriptor, and on Windows by a copy of its `handle`."""
 
-    def __init__(self, descriptor: int, path: str | None = None) -> None:
+    def __init__(self, descriptor: int, *others: int) -> None:
+        """`others`: on Windows, the descriptor that keeps the file in being."""
         super().__init__()
         self.descriptor = descriptor
-        self.path = path
-        self.close = weakref.finalize(self, os.close, descriptor)
+        self.others = others
+        self.close = weakref.finalize(self, _close, descriptor, *others)
         self.close.atexit = False
 
     @classmethod
@@ -42,27 +46,31 @@ class SharedFile(ForkAware):
         name = f"stoker-{purpose}"
         if on_linux_route() and (descriptor := _memfd(name)) is not None:
             return cls(descriptor)
+        if sys.platform == "win32":
+            return cls(*windows.create(name))
         descriptor, path = tempfile.mkstemp(prefix=name)
-        if WINDOWS:
-            try:
-                return cls.open(path)
-            finally:
-                os.close(descriptor)
         os.unlink(path)
         return cls(descriptor)
 
-    @classmethod
-    def open(cls, path: str) -> SharedFile:
-        flags = ("O_RDWR", "O_BINARY", "O_TEMPORARY", "O_SHORT_LIVED")
-        return cls(os.open(path, sum(getattr(os, flag) for flag in flags)), path)
+    if sys.platform == "win32":
+
+        @property
+        def handle(self) -> int:
+            return windows.handle_of(self.others[0])
+
+        @classmethod
+        def from_handle(cls, handle: int) -> SharedFile:
+            return cls(*windows.adopt(handle))
 
     def after_fork(self) -> None:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the arguments of a fresh interpreter."""
-        if self.path is not None:
-            return SharedFile.open, (self.path,)
+        if sys.platform == "win32":
+            context.assert_spawning(self)
+            child: Any = context.get_spawning_popen()
+            return SharedFile.from_handle, (child.duplicate_for_child(self.handle),)
         return _adopt, (reduction.DupFd(self.descriptor),)
 
     def reserve(self, start: int, end: int) -> None:
@@ -74,17 +82,14 @@ class SharedFile(ForkAware):
             if on_linux_route():
                 os.posix_fallocate(self.descriptor, start, size)
                 return
+            if sys.platform == "win32":  # where a mapping grows its file, and never shrinks it
+                mmap.mmap(self.descriptor, end).close()
+                return
             zeros = bytes(min(size, 1 << 20))
             while start < end:
-                start += self._write_at(start, zeros[: end - start])
+                start += os.pwrite(self.descriptor, zeros[: end - start], start)
         except OSError as error:
             raise _out_of_memory(end, f"the system refused: {error.strerror}") from error
-
-    def _write_at(self, offset: int, data: bytes) -> int:
-        if not WINDOWS:  # where every holder of a descriptor shares its position
-            return os.pwrite(self.descriptor, data, offset)
-        os.lseek(self.descriptor, offset, os.SEEK_SET)
-        return os.write(self.descriptor, data)
 
     def append(self, data: bytes | bytearray | memoryview) -> None:
         with open(self.descriptor, "ab", closefd=False) as stream:
@@ -93,6 +98,11 @@ class SharedFile(ForkAware):
     @property
     def is_open(self) -> bool:
         return self.close.alive
+
+
+def _close(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _memfd(name: str) -> int | None:
@@ -125,7 +135,10 @@ class Mapping:
         self._unpins: dict[int, Callable[[int], object]] = {}  # by the process that pinned it
         if sys.platform == "win32":
             mode = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
-            self._view = mmap.mmap(file.descriptor, size, access=mode, offset=offset)
+            try:
+                self._view = mmap.mmap(file.descriptor, size, access=mode, offset=offset)
+            except OSError as error:
+                raise _out_of_memory(size, f"the system refused: {error.strerror}") from error
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._view))
             return
         access = mmap.PROT_READ | mmap.PROT_WRITE

@@ -10,6 +10,8 @@ import pickle
 import select
 import socket
 import struct
+import sys
+import time
 from collections import deque
 from typing import Any
 
@@ -17,10 +19,17 @@ from stoker.system import WINDOWS
 from stoker.system.forks import ForkAware
 from stoker.system.shared_file import SharedFile
 
+if sys.platform == "win32":
+    from stoker.system import windows
+
 _HEADER = struct.Struct("<Q?")  # length, and whether a descriptor came with it
 _SOCKET_BUFFER = 1 << 20
 _READ_SIZE = 1 << 18
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# macOS says so of a socket that is full, or lacks the room for a descriptor, and polls as writable.
+_NO_ROOM = (errno.EMSGSIZE, errno.ENOBUFS)
+_SMALL_WRITE = 512
+_PAUSE_FOR_ROOM = 0.001
 
 Delivery = tuple[Any, SharedFile | None]
 
@@ -37,6 +46,7 @@ class Channel(ForkAware):
         self._files: deque[SharedFile] = deque()
         self._scratch: memoryview | None = None
         self.peer_gone = False
+        self.worker_pid: int | None = None  # at the training process's end; Windows needs it
 
     @classmethod
     def pair(cls) -> tuple[Channel, Channel]:
@@ -44,6 +54,8 @@ class Channel(ForkAware):
         for end in ends:
             with contextlib.suppress(OSError):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            if WINDOWS:  # where the pair is a TCP connection, which would hold small messages back
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return cls(ends[0]), cls(ends[1])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,9 +77,10 @@ class Channel(ForkAware):
 
     def post(self, message: object, file: SharedFile | None = None) -> None:
         """Queue a message for the next flush."""
-        path = None if file is None else file.path
-        body = pickle.dumps((message, path), pickle.HIGHEST_PROTOCOL)
-        attached = file if path is None else None
+        handle, attached = None, file
+        if sys.platform == "win32" and file is not None:
+            handle, attached = self._offer(file), None
+        body = pickle.dumps((message, handle), pickle.HIGHEST_PROTOCOL)
         frame = _HEADER.pack(len(body), attached is not None) + body
         if attached is None and self._outbox and len(self._outbox[-1][0]) < _READ_SIZE:
             earlier, attached = self._outbox.pop()
@@ -79,11 +92,7 @@ class Channel(ForkAware):
         while self._outbox:
             data, file = self._outbox[0]
             try:
-                if file is None:
-                    sent = self._socket.send(data, _NO_SIGPIPE)
-                else:
-                    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.descriptor)
-                    sent = self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+                sent = self._write(data, file)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -93,6 +102,35 @@ class Channel(ForkAware):
                 self._outbox.popleft()
             else:
                 self._outbox[0] = data[sent:], None
+
+    def _write(self, data: memoryview, file: SharedFile | None) -> int:
+        try:
+            if file is None:
+                return self._socket.send(data, _NO_SIGPIPE)
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.descriptor)
+            return self._socket.sendmsg([data], [rights], _NO_SIGPIPE)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            if len(data) > _SMALL_WRITE:
+                return self._write(data[:_SMALL_WRITE], file)
+            time.sleep(_PAUSE_FOR_ROOM)
+            raise BlockingIOError from error
+
+    if sys.platform == "win32":
+        # The training process does all copying of handles, so that none is left in it unknown.
+
+        def _offer(self, file: SharedFile) -> tuple[int | None, int | None]:
+            """A handle, and the process to take it from, unless it is the receiver's already."""
+            if self.worker_pid is None:
+                return file.handle, os.getpid()
+            return windows.copy_handle(file.handle, os.getpid(), self.worker_pid), None
+
+        @staticmethod
+        def _take(handle: int | None, holder: int | None) -> SharedFile | None:
+            if handle is not None and holder is not None:
+                handle = windows.copy_handle(handle, holder, os.getpid())
+            return None if handle is None else SharedFile.from_handle(handle)
 
     def send(self, message: object, file: SharedFile | None = None) -> None:
         """Post a message and wait until the socket has taken all of it."""
@@ -113,9 +151,18 @@ class Channel(ForkAware):
             end = start + _HEADER.size + length
             if end > len(inbox):
                 break
-            message, path = pickle.loads(memoryview(inbox)[end - length : end])
+            message, handle = pickle.loads(memoryview(inbox)[end - length : end])
             file = self._files.popleft() if has_descriptor else None
-            deliveries.append((message, file if path is None else SharedFile.open(path)))
+            if (
+                sys.platform == "win32"
+                and handle is not None
+                and (file := self._take(*handle)) is None
+            ):
+                # The file has gone with its worker, and so have the batches that follow.
+                self.peer_gone = True
+                start = len(inbox)
+                break
+            deliveries.append((message, file))
             start = end
         del inbox[:start]
         return deliveries

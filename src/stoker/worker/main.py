@@ -40,7 +40,7 @@ from stoker.transport import packing
 from stoker.transport.arena import Arena
 from stoker.transport.channel import Channel
 from stoker.transport.slab import LEND_FROM
-from stoker.worker import payload, signals
+from stoker.worker import payload, signals, stack_text
 from stoker.worker.arguments import InheritedSpec, WorkerChannels, WorkerSetup
 from stoker.worker.connections import ConnectionGuard
 from stoker.worker.inbox import Inbox
@@ -65,7 +65,11 @@ def run_worker(
             loop = _WorkerLoop(setup, channels.channel, status)
             signals.install(status, channels.stack_pipe.connection.fileno(), loop.awaiting_stack)
             status[PHASE] = Phase.STARTING
-            lifeline.hold(channels.lifeline, functools.partial(status.__setitem__, HELPER_THREAD))
+            lifeline.hold(
+                channels.lifeline,
+                functools.partial(status.__setitem__, HELPER_THREAD),
+                functools.partial(loop.send_stacks, channels.stack_pipe),
+            )
             multiprocessing.current_process().daemon = False  # so that datasets may start children
             memory.tune_allocator()
             loop.run(source)
@@ -192,14 +196,15 @@ class _WorkerLoop:
         self._connections = ConnectionGuard(self._status, others, self._setup.connections)
         self._connections.has_worker_init = spec.worker_init_fn is not None
 
+    def send_stacks(self, pipe: lifeline.Pipe) -> None:
+        text = stack_text.of_other_threads() + self.awaiting_stack()
+        pipe.connection.send_bytes(text.encode(errors="replace"))
+
     def awaiting_stack(self) -> str:
         """A suspended coroutine's frames, in the form of faulthandler's dump."""
         activity = worker_status.activity(self._status)
         frames = self._fetcher.suspended_frames(activity.position) if activity.thread else []
-        lines = [
-            f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
-            for frame in reversed(frames)
-        ]
+        lines = stack_text.of_frames(reversed(frames))
         return "\n".join([reports.AWAITING, *lines, ""]) if lines else ""
 
     def _start_epoch(self, *, resume: bool = False) -> None:

@@ -59,18 +59,31 @@ class Payload:
         self._globals = [entry for entry in found if self._can_pickle(entry)]
         self._environment = dict(os.environ) if in_place_of_fork else None
         self._collector = _Collector()
-        try:
-            # Windows duplicates handles for one process at a time, so there each start pickles.
-            self._written = None if WINDOWS else self._write_collecting()
-        except MemoryError:
-            raise
-        except Exception as error:
-            self._collector.close()
-            raise Unpicklable(f"{self._culprit()}, which cannot be pickled ({error})") from error
+        self._failure: Exception | None = None
+        # Windows copies handles for one process at a time, so there each start pickles.
+        self._written = None if WINDOWS else self._write_collecting()
+        self.raise_if_unpicklable()
 
-    def _write_collecting(self) -> _Written:
+    def raise_if_unpicklable(self) -> None:
+        """On Windows, that is known only once a worker has been started."""
+        if (error := self._failure) is None:
+            return
+        self._failure = None
+        self._collector.close()
+        if isinstance(error, MemoryError):
+            raise error
+        raise Unpicklable(f"{self._culprit()}, which cannot be pickled ({error})") from error
+
+    def _write_collecting(self) -> _Written | None:
         with _spawning(self._collector):
-            return self._write()
+            return self._try_to_write()
+
+    def _try_to_write(self) -> _Written | None:
+        try:
+            return None if self._failure else self._write()
+        except Exception as error:
+            self._failure = error
+            return None
 
     def _write(self) -> _Written:
         file, blocks = SharedFile.create("payload"), Blocks()
@@ -97,9 +110,10 @@ class Payload:
         return found.lstrip(". ")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._latest = self._written or self._write()
+        if (written := self._written or self._try_to_write()) is None:
+            return os._exit, (0,)  # the process exists already, and would report a cut-off pickle
         duplicates = [reduction.DupFd(descriptor) for descriptor in self._collector.descriptors]
-        return PickledSpec, (self._latest, duplicates, self._main, self._environment)
+        return PickledSpec, (written, duplicates, self._main, self._environment)
 
     def close(self) -> None:
         self._collector.close()
@@ -176,6 +190,8 @@ class _Collector:
         self.descriptors: list[int] = []
 
     def duplicate_for_child(self, descriptor: int) -> int:
+        if WINDOWS:  # where this is a handle, and the pickle only a trial
+            return descriptor
         self.descriptors.append(os.dup(descriptor))
         return len(self.descriptors) - 1
 
