@@ -7,6 +7,7 @@ It fails if the last quarter of the rounds holds more than the second did.
 
 import argparse
 import contextlib
+import io
 import random
 import statistics
 import sys
@@ -14,11 +15,14 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import psutil
 import torch
+from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torchvision import transforms
 
 from stoker import DataLoader, StokerWarning
 
@@ -44,6 +48,34 @@ class Records(Dataset[Any]):
         if index == self.unreadable:
             raise OSError("unreadable")
         return index, pixels(index)
+
+
+class Photos(Records):
+    """JPEGs through Pillow and torchvision, which take the fast image path and the cache.
+
+    A sample has the values of its index only if its pixels are those that the libraries gave.
+    """
+
+    files: ClassVar[list[bytes]] = []
+    expected: ClassVar[list[torch.Tensor]] = []
+    transform = transforms.Compose(
+        [transforms.Resize(48), transforms.CenterCrop(40), transforms.ToTensor()]
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        while len(self.files) < LENGTH:
+            noise = np.random.default_rng(len(self.files)).integers(256, size=(12, 16, 3))
+            file = io.BytesIO()
+            Image.fromarray(noise.astype(np.uint8)).resize((160, 120)).save(file, "JPEG")
+            self.files.append(file.getvalue())
+            self.expected.append(self._load(len(self.expected)))
+
+    def _load(self, index: int) -> torch.Tensor:
+        return self.transform(Image.open(io.BytesIO(self.files[index])).convert("RGB"))
+
+    def __getitem__(self, index: int) -> Any:
+        return index, pixels(index if self._load(index).equal(self.expected[index]) else -1)
 
 
 class Stream(IterableDataset[Any]):
@@ -72,8 +104,10 @@ def make(kind: str) -> DataLoader[Any]:
         "sample": {"num_workers": 3, "schedule": "sample", "on_error": "skip"},
         "threads": {"num_workers": 1, "threads": 4},
         "local": {"threads": 2},
+        "photos": {"num_workers": 2},
+        "cached photos": {"num_workers": 2, "cache": "16M"},
     }[kind]
-    dataset = Records(UNREADABLE if kind == "sample" else None)
+    dataset = Photos() if "photos" in kind else Records(UNREADABLE if kind == "sample" else None)
     return DataLoader(dataset, 8, shuffle=True, max_restarts=99, **options)
 
 
@@ -177,7 +211,16 @@ def main() -> int:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
     chance, tally = random.Random(arguments.seed), Counter[str]()
-    kinds = ("plain", "persistent", "sample", "threads", "local", "stream")
+    kinds = (
+        "plain",
+        "persistent",
+        "sample",
+        "threads",
+        "local",
+        "stream",
+        "photos",
+        "cached photos",
+    )
     jobs = [Job(kind, chance, tally) for kind in kinds]
     rounds: list[Holdings] = []
     deadline = time.monotonic() + 60 * arguments.minutes
@@ -189,6 +232,10 @@ def main() -> int:
             job.settle()
         rounds.append(holdings())
     print(", ".join(f"{count:,} {name}" for name, count in sorted(tally.items())))
+    cached = jobs[-1].loader.stats()
+    print(
+        f"fast image share: {jobs[-2].loader.stats().fast_image_share}, cache hits: {cached.cache_hits:,}"
+    )
     quarter, grew = len(rounds) // 4, False
     for column, name in enumerate(Holdings._fields):
         early, late = (

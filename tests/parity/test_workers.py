@@ -1,6 +1,7 @@
 """How workers start, what they see, and what persistent ones carry over."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -17,7 +18,7 @@ from stoker import DataLoader
 from tests.support.compare import assert_like_torch, assert_scenario_like_torch, values
 from tests.support.datasets import Computed, InWorkers, Stream, draws, with_draws, worker_id
 from tests.support.leaks import running
-from tests.support.processes import isolated, linux_only, worker_pids
+from tests.support.processes import isolated, linux_only, wait_until_idle, worker_pids
 
 FACTOR = 1
 
@@ -196,3 +197,21 @@ def test_a_dataset_may_use_a_loader_of_its_own():
 
     loader = DataLoader(Computed(total, 4), None, num_workers=2)
     assert list(loader) == [[0, 0], [1, 1], [3, 0], [6, 1]]
+
+
+def test_draws_after_a_break_in_streams_of_unequal_length():
+    class Noise(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for _ in range(7 + 3 * torch.utils.data.get_worker_info().id):
+                yield torch.rand(())
+
+    def epochs(kind):
+        loader, run = kind(Noise(), 4, num_workers=3, persistent_workers=True), []
+        for stop in (None, 2, None):
+            iterator = iter(loader)
+            for batch in itertools.islice(iterator, stop):
+                run.append(batch)
+                wait_until_idle(worker_pids(iterator))  # or torch's result depends on a race
+        return run
+
+    assert_scenario_like_torch(epochs)

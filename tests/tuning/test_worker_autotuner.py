@@ -88,6 +88,17 @@ def test_workers_are_given_back_when_the_loop_is_not_waiting(load):
     assert 1 <= settled(simulate(load)) <= 1 + 2 * BATCH * load.cpu / load.step
 
 
+@pytest.mark.parametrize(("queued", "grows"), [(0.9, False), (0.0, True)])
+def test_time_in_the_queue_for_a_core_is_not_taken_for_waiting(queued, grows):
+    """Other programs fill both cores, and each worker computes for a tenth of its time."""
+    tuner = WorkerAutotuner(2)
+    for _ in range(2):
+        tuner.worked(100, 1.0, cpu=0.1, queued=queued)
+        tuner.delivered()
+    tuner.elapsed(1.0, waiting=True, occupied=2)
+    assert (tuner.decide(room=64, idle_cores=0.0) > 2) == grows
+
+
 def test_they_are_taken_again_when_it_waits():
     tuner = WorkerAutotuner(16)
     assert simulate(Workload(16, 1e-4, step=0.1), 5, tuner)[-1] == 1

@@ -429,8 +429,9 @@ class LoaderIterator(TorchAttributes):
             if self._source is not None:
                 self._source.close()
 
-    def __del__(self) -> None:
-        if self._pid == os.getpid() and not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Bound early, as this module's globals may be gone by the interpreter's exit.
+        if not is_finalizing() and self._pid == os.getpid():
             self._close()
             if self._progress is not None:
                 self._progress.indices.close()
