@@ -63,6 +63,19 @@ $(LIBRARIES)/.ready: pyproject.toml $(wildcard tests/libraries/*.txt) | $(LIBRAR
 	done
 	touch $@
 
+# Windows' Python under Wine. QUICK=1 runs one test, and passes with a word if Wine cannot be had.
+WINE_PYTHON := PYTHON=$(PYTHON) tests/windows/wine-python
+ON_WINDOWS := $(addprefix tests/,parity checkpoint faults memory samplers scheduling tuning readers)
+.PHONY: test-windows
+test-windows:
+ifdef QUICK
+	@if $(WINE_PYTHON) --set-up; then $(WINE_PYTHON) -m pytest -q tests/windows -k killed_worker; \
+	else echo "Skipped the tests for Windows: its Python or Wine cannot be had here."; fi
+else
+	$(WINE_PYTHON) -m pytest -q tests/windows
+	$(WINE_PYTHON) -m pytest -q --without-processes $(ON_WINDOWS) --ignore tests/readers/test_remote.py
+endif
+
 # The checks for a real GPU, then its benchmarks. CPU=1 runs them without one, and QUICK=1 briefly.
 # An environment that has torch, torchvision and stoker is used as it is, so no network is needed.
 HAS_PACKAGES = -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, \

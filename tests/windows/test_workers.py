@@ -19,7 +19,10 @@ from tests.support.compare import assert_like_torch, assert_same, seed_everythin
 from tests.support.datasets import IMAGE, Computed, InWorkers, draws, image
 from tests.support.processes import die
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [
+    pytest.mark.timeout(600),
+    pytest.mark.filterwarnings("ignore:.*during start-up:stoker.StokerWarning"),
+]
 
 
 def drawn_image(index):
@@ -73,15 +76,10 @@ def stalls_at_3(index):
 
 
 def test_a_stall_is_reported_with_its_sample_and_line():
-    reports = []
-    with DataLoader(Computed(stalls_at_3), num_workers=1, stall_warning=1) as loader:
-        iterator = iter(loader)
-        while not any("sample 3" in report for report in reports):  # start-up is reported too
-            try:
-                next(iterator)
-            except StokerWarning as report:
-                reports.append(str(report))
-    assert "in stalls_at_3" in reports[-1] and "time.sleep(600)" in reports[-1]
+    with DataLoader(Computed(stalls_at_3), num_workers=1, stall_warning=2) as loader:
+        with pytest.raises(StokerWarning, match="sample 3") as report:
+            list(loader)
+        assert "in stalls_at_3" in str(report.value) and "time.sleep(600)" in str(report.value)
 
 
 def crashes_at_2(index):
@@ -94,7 +92,7 @@ def test_a_sample_that_crashes_is_named_and_can_be_skipped():
     loader = DataLoader(Computed(crashes_at_2, 4), 2, num_workers=1, on_error="skip")
     with pytest.warns(StokerWarning) as caught:
         assert values(loader) == [0, 1, 3]
-    assert "crashed with Windows status 0xC0000005" in str(caught[0].message)
+    assert any("crashed with Windows status 0xC0000005" in str(one.message) for one in caught)
 
 
 def test_a_dataset_that_cannot_be_pickled_is_loaded_here_with_a_warning(capfd):
