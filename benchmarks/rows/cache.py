@@ -94,7 +94,7 @@ def photos(bench: Bench) -> None:
 
 @row("large-photos", "3-megapixel photographs, Resize(256), random crops")
 def large_photos(bench: Bench) -> None:
-    write_photos(bench.folder, 8, 256, (2048, 1536), tiles=4)
+    write_photos(bench.folder, 8, 192, (2048, 1536), tiles=4)
     steps = transforms.Compose([transforms.Resize(256), transforms.RandomCrop(224), *AUGMENT])
     ours = {
         "all cached": (20, {"cache": "1G"}),
