@@ -78,7 +78,7 @@ def test_samples_that_never_change_are_loaded_once(dataset):
 
 def test_decoding_that_a_cache_would_keep_gets_one_of_the_right_size():
     loop = in_a_transform("RandomResizedCrop", below_users_line=True)
-    found = advice(loop.add(CacheUse(NAME, 100, 0, 0, 100 * 500_000, 0.5)))[-1]
+    found = advice(loop.add(CacheUse(NAME, 1 / 800, 0, 0, 100 * 500_000, 0.5)))[0]
     assert 'cache="41G"' in found.code and "37.3 GiB" in found.message
     assert found.gain == pytest.approx(2, rel=0.1)
 
@@ -86,7 +86,7 @@ def test_decoding_that_a_cache_would_keep_gets_one_of_the_right_size():
 @pytest.mark.parametrize(("capacity", "count"), [(1 << 30, 1), (40 << 30, 0)])
 def test_a_cache_that_is_too_small_gets_a_larger_size(capacity, count):
     loop = in_a_transform("RandomResizedCrop", below_users_line=True)
-    found = advice(loop.add(CacheUse(NAME, 100, capacity, 100 * 500_000, 0, 0)))
+    found = advice(loop.add(CacheUse(NAME, 1 / 800, capacity, 100 * 500_000, 0, 0)))
     assert sum('cache="41G"' in each.code for each in found) == count
 
 

@@ -132,6 +132,7 @@ def test_the_doctor_names_the_line_that_is_left_to_pillow(tmp_path):
     (finding,) = of_kind(loader, "images")
     assert [finding["line"]] == marked(script, "slow")
     assert "% of the image work took the fast path" in finding["message"]
+    assert {each["file"] for each in of_kind(loader, "line")} == {str(script)}
 
 
 def collate_in_place(load, skipped=()):

@@ -118,7 +118,7 @@ class CacheUse(NamedTuple):
     """A loader's use of `cache=` so far. Without one, the decoding that it could have kept."""
 
     loader: str
-    samples: int
+    share_seen: float  # samples loaded over the dataset's length. With a cache, all ranks' count
     capacity: int
     needed: int
     offered_bytes: int

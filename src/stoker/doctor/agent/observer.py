@@ -39,7 +39,9 @@ from stoker.doctor.records import (
 )
 from stoker.engine import observation
 from stoker.errors import text_of
+from stoker.fetch.spec import length_of
 from stoker.loader import DataLoader
+from stoker.samplers import ranks
 
 _MAX_SLOWEST = 3
 _MAX_RECIPES = 8
@@ -192,6 +194,7 @@ class _Observer(observation.Observer):
         if self._folder.trial_seconds and not described.is_iterable:
             purpose = tuple(self._site), described.dataset, described.length
             training.remember(purpose, trials.LoaderRecipe.of(loader, self._name))
+        self._length = None if described.is_iterable else length_of(loader.dataset)
         agent.add(described)
         agent.flush()
         self._calls = agent.calls
@@ -262,10 +265,11 @@ class _Observer(observation.Observer):
             notes = images.off_reason or "", images.slow_line or ""
             self._agent.add(ImageWork(self._name, images.fast, images.slow, *notes))
         cache = metrics.cache
-        if self._samples and (cache.capacity or cache.offered_bytes):
+        if self._samples and self._length and (cache.capacity or cache.offered_bytes):
             sizes = cache.capacity, cache.needed, cache.offered_bytes
             share = cache.offered_seconds / (metrics.busy or 1)
-            self._agent.add(CacheUse(self._name, self._samples, *sizes, share))
+            seen = self._samples * (ranks.current().total if cache.capacity else 1) / self._length
+            self._agent.add(CacheUse(self._name, seen, *sizes, share))
 
     def _note_error(self, error: BaseException) -> None:
         if isinstance(error, Exception):

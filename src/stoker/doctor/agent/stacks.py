@@ -20,6 +20,8 @@ COPYING_PARTS = tuple(
     locations.PACKAGE + part
     for part in ("transport", f"fetch{os.sep}rows.py", f"fetch{os.sep}parts.py")
 )
+# What runs in place of a library's function. Its time belongs to the line that called that.
+_STAND_INS = tuple(f"{locations.PACKAGE}{name}{os.sep}" for name in ("images", "cache"))
 _POOLS = tuple(
     locations.STANDARD_LIBRARY + part for part in ("concurrent", f"multiprocessing{os.sep}pool.py")
 )
@@ -53,6 +55,8 @@ def below_loader(top: FrameType | None) -> tuple[list[Frame], FrameType | None]:
     for frame in outwards(top):
         if locations.is_loaders(frame.f_code.co_filename):
             return frames[::-1], frame
+        if frame.f_code.co_filename.startswith(_STAND_INS):
+            continue
         if len(frames) < _MAX_FRAMES:
             frames.append(_describe(frame))
     return frames[::-1], None

@@ -68,11 +68,13 @@ def advise(evidence: LoaderEvidence) -> Iterator[Finding]:
         return
     yield from _for_a_lost_cache(evidence)
     yield from _for_crowding(evidence)
+    for advice in caching.for_decoding(evidence):
+        if advice.gain is None or advice.gain >= _MIN_GAIN:
+            yield advice
     better = _better_arguments(evidence)
     found = [better] if better else []
     if better is None or (evidence.slowness == "transfer" and not better.measured):
         found += remedies.less_work(evidence)
-    found += caching.for_decoding(evidence)
     # Advice with no gain of its own is dropped only if the advice beside it gains too little.
     stated = [advice.gain for advice in found if advice.gain is not None]
     if max(stated, default=math.inf) >= _MIN_GAIN:

@@ -27,19 +27,14 @@ def argument_for(count: float) -> str:
     return f"{mebibytes}M" if mebibytes < 2000 else f"{math.ceil(mebibytes / 1024)}G"
 
 
-def _samples_in_epoch(history: LoaderHistory) -> int | None:
-    length = history.loader.length
-    return length and length * (history.loader.arguments["batch_size"] or 1)
-
-
 def for_decoding(evidence: LoaderEvidence) -> Iterator[Finding]:
     """From what the loader would have put in a cache, or could not fit in the one that it has."""
     history = evidence.history
-    use, samples = history.cache, _samples_in_epoch(history)
-    if use is None or not samples or tuning.epoch_count(history) < 2:
+    use = history.cache
+    if use is None or tuning.epoch_count(history) < 2:
         return
     if use.capacity:
-        total = use.needed * max(1, samples / use.samples)
+        total = use.needed / min(use.share_seen, 1)
         if total > use.capacity:
             message = (
                 f"The cache has room for {use.capacity / total:.0%} of what it is offered. If the "
@@ -48,7 +43,7 @@ def for_decoding(evidence: LoaderEvidence) -> Iterator[Finding]:
             code = rewrite.with_arguments(history, {"cache": argument_for(total)})
             yield Finding("advice", message, history.site, code=code)
     elif use.offered_bytes:
-        total = use.offered_bytes / use.samples * samples
+        total = use.offered_bytes / use.share_seen
         message = (
             f"Pass cache=, so that each image is decoded once for all workers and ranks. About "
             f"{size(total)} holds them all, and half of that gives half the hits. Augmentation "
