@@ -117,7 +117,7 @@ def _redirect_torchs_class() -> None:
     TorchLoader.__init_subclass__ = classmethod(init_subclass)
     # pickle finds a class by its name, and the old name is about to mean another.
     TorchLoader.__module__, TorchLoader.__qualname__ = __name__, "TorchLoader"
-    setattr(DataLoader, "_options", _MadeOnDemand("_options"))  # noqa: B010
+    setattr(DataLoader, "_stoker_options", _MadeOnDemand("_stoker_options"))  # noqa: B010
 
 
 def _adopt_descendants(base: type) -> None:
@@ -150,7 +150,7 @@ def _convert_loaders() -> None:
     for loader in [found for found in gc.get_objects() if issubclass(type(found), TorchLoader)]:
         if type(loader) is TorchLoader:
             object.__setattr__(loader, "__class__", DataLoader)
-        if "_options" not in vars(loader) and "dataset" in vars(loader):
+        if "_stoker_options" not in vars(loader) and "dataset" in vars(loader):
             _complete(loader)
 
 
@@ -172,7 +172,7 @@ def _complete(loader: DataLoader[Any]) -> None:
     has = vars(loader)
     given = {**options.built_in, **options.defaults_for(has.get("dataset"))}
     extra = {name: given[name] for name in options.Options._fields}
-    has.setdefault("_options", options.Options(**extra))
+    has.setdefault("_stoker_options", options.Options(**extra))
     for name, value in extra.items():
         if not hasattr(type(loader), name):
             has.setdefault(name, value)

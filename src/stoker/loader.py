@@ -76,7 +76,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     fast_images: bool
     cache: int | None
     uneven_ranks: UnevenRanks
-    _options: options.Options
+    # Private names have a prefix, since subclasses that were written for torch use the plain ones.
+    # Private names have a prefix, since subclasses that were written for torch use the plain ones.
+    _stoker_options: options.Options
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
     _stoker_overrides = False  # the class has an __iter__ or a _get_iterator of its own
     _stoker_reads = ""  # what its methods name of torch's iterator, and stoker's lacks
@@ -143,7 +145,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         extra = options.resolve_all(given)
         own = vars(self)
-        own["_options"] = extra
+        own["_stoker_options"] = extra
         if type(self) is DataLoader:
             own.update(options.DEFAULT_VALUES if extra is options.DEFAULTS else extra._asdict())
         else:  # a subclass may have a __setattr__ of its own
@@ -151,7 +153,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 if _is_ours(type(self), name):
                     setattr(self, name, value)
         if num_workers or extra is not options.DEFAULTS:
-            own["_state"] = _engine().LoaderState()
+            own["_stoker_state"] = _engine().LoaderState()
         else:  # it may never be needed: see engine/short_epochs.py
             _engine()
         if "num_workers" in options.defaults:
@@ -181,15 +183,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         lightning.drop_wrong_record(self, DataLoader)
         own["in_order"] = in_order  # set here, as torch 2.4 and 2.5 lack the argument
         if extra is not options.DEFAULTS or torch_private.missing():
-            options.check_dataset_kind(dataset, self._options)
+            options.check_dataset_kind(dataset, self._stoker_options)
         self._find_observer()
 
     def _find_observer(self) -> None:
-        if observation.make_observer is not None and self._state.metrics.observer is None:
-            self._state.metrics.observer = observation.make_observer(self)
+        if observation.make_observer is not None and self._stoker_state.metrics.observer is None:
+            self._stoker_state.metrics.observer = observation.make_observer(self)
 
     @lazy_property
-    def _state(self) -> LoaderState:
+    def _stoker_state(self) -> LoaderState:
         state: LoaderState = _engine().short_epochs.loader_state(self)
         return state
 
@@ -199,12 +201,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> Any:
         own = vars(self)
-        is_plain = type(self) is DataLoader and own.get("_options") is options.DEFAULTS
+        is_plain = type(self) is DataLoader and own.get("_stoker_options") is options.DEFAULTS
         is_plain = is_plain and not (own["num_workers"] or observation.make_observer)
         is_plain = is_plain and not (serving.exclusions or "_stoker_newer" in own)
         if is_plain and (short := _engine().short_epochs.start(self)) is not None:
             return short
-        options.check_dataset_kind(self.dataset, self._options)
+        options.check_dataset_kind(self.dataset, self._stoker_options)
         if (reason := serving.left_to_torch(self)) is not None:
             serving.report(self, reason)
             return super()._get_iterator()
@@ -216,20 +218,20 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             if not self.prefetch_factor:
                 raise AssertionError("prefetch_factor must be greater than 0 with workers")
         self._find_observer()
-        iterator = _engine().LoaderIterator(self, self._config(), self._state)
-        self._state.add_iterator(iterator)
+        iterator = _engine().LoaderIterator(self, self._stoker_config(), self._stoker_state)
+        self._stoker_state.add_iterator(iterator)
         if is_plain and not isinstance(self.dataset, IterableDataset):
             _engine().short_epochs.note_usual_start(self.dataset)
         return iterator
 
     def check_worker_number_rationality(self) -> None:
-        is_local = self._options.executor == "local"  # it counts this machine's cores
+        is_local = self._stoker_options.executor == "local"  # it counts this machine's cores
         if self.num_workers and is_local and not self._awaits_workers:
             super().check_worker_number_rationality()
 
-    def _config(self) -> LoaderConfig:
-        engine, extra = _engine(), self._options
-        observer = self._state.metrics.observer
+    def _stoker_config(self) -> LoaderConfig:
+        engine, extra = _engine(), self._stoker_options
+        observer = self._stoker_state.metrics.observer
         batched = self.batch_sampler is not None
         is_iterable = isinstance(self.dataset, IterableDataset)
         auto_workers = isinstance(self.num_workers, options.AutoWorkers)
@@ -261,7 +263,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self.generator,
             batched=batched,
             stream=self.dataset if is_iterable else None,
-            baseline=self._state.checkpointer.baseline,
+            baseline=self._stoker_state.checkpointer.baseline,
         )
         config: LoaderConfig = engine.LoaderConfig(
             spec=spec,
@@ -292,11 +294,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         It is empty for a loader that stoker does not serve.
         """
         if (reason := self._why_not_served()) is not None:
-            if self._state.metrics.start_method != "none":  # frameworks ask before any epoch
+            if self._stoker_state.metrics.start_method != "none":  # frameworks ask before any epoch
                 serving.warn_of_no_position(self, reason, is_loading=False)
             return {}
-        config = self._config()
-        saved = self._state.checkpointer.save(config, torch_private.length_told(self))
+        config = self._stoker_config()
+        saved = self._stoker_state.checkpointer.save(config, torch_private.length_told(self))
         marked: dict[str, Any] = _engine().wrapped_state.mark(self, config, saved)
         return marked
 
@@ -311,10 +313,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if reason is not None:
             serving.warn_of_no_position(self, reason, is_loading=True, has_one=state != {})
             return
-        config = self._config()
-        checkpoint = self._state.checkpointer.load(config, torch_private.length_told(self), state)
+        config = self._stoker_config()
+        checkpoint = self._stoker_state.checkpointer.load(
+            config, torch_private.length_told(self), state
+        )
         _engine().wrapped_state.warn_on_load(self, config, state)
-        for iterator in self._state.iterators():
+        for iterator in self._stoker_state.iterators():
             iterator.note_loaded_state()
         if config.persistent:
             DataLoader.close(self)
@@ -327,28 +331,30 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _hand_over(self, rebuilt: DataLoader[Any]) -> None:
         """To a loader that a framework has made from this one, with torch's arguments alone."""
-        for name, value in self._options._asdict().items():
+        for name, value in self._stoker_options._asdict().items():
             if _is_ours(type(rebuilt), name):
                 vars(rebuilt)[name] = value
-        rebuilt._options = self._options
+        rebuilt._stoker_options = self._stoker_options
         if "dataset" in vars(self) and serving.left_to_torch(self) == serving.EXCLUDED:
             vars(rebuilt)["_stoker_excluded"] = True
             serving.set_workers(rebuilt, self.num_workers)
 
     def stats(self) -> Stats:
         """A snapshot of what this loader has done."""
-        metrics = self._state.metrics
+        metrics = self._stoker_state.metrics
         if not metrics.batches and (reason := self._why_not_served()) is not None:
             return serving.with_reason(metrics.stats(), self, reason)
-        metrics.read_worker_memory([p for each in self._state.iterators() for p in each._workers])
+        metrics.read_worker_memory(
+            [p for each in self._stoker_state.iterators() for p in each._workers]
+        )
         return metrics.stats()
 
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and iter() starts anew."""
-        for iterator in self._state.iterators():
+        for iterator in self._stoker_state.iterators():
             iterator._shutdown_workers()
         torch_private.forget_iterator(self)
-        self._state.resources.close()
+        self._stoker_state.resources.close()
         _engine().stop_idle_thread()
 
     def __enter__(self: _Loader) -> _Loader:
@@ -382,7 +388,7 @@ class _Argument:
             if "_stoker_short_epochs" in own:  # which began with the old value
                 _engine().short_epochs.loader_state(loader)
             if name != "num_workers":
-                loader._options = loader._options._replace(**{name: value})
+                loader._stoker_options = loader._stoker_options._replace(**{name: value})
         own[name] = value
 
     def __delete__(self, loader: Any) -> None:

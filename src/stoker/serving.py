@@ -69,10 +69,10 @@ def _depends_on_torchs_iterator(loader: Any) -> Reason | None:
     else:
         return None
     is_installed = torch.utils.data.DataLoader is not TORCH_LOADER
-    if is_installed and not options.given(loader._options):
+    if is_installed and not options.given(loader._stoker_options):
         return Reason(because, True)
     if patcher:  # the loader was written for stoker, and may count on its arguments and its state
-        loader._state.warnings.warn_once(
+        loader._stoker_state.warnings.warn_once(
             "compatibility",
             f"{because}, which has no effect on a stoker.DataLoader.\nFix: if this loader needs "
             "that patch, use torch's class for it.",
@@ -127,23 +127,23 @@ def with_reason(stats: Stats, loader: Any, reason: Reason) -> Stats:
 
 def report(loader: Any, reason: Reason) -> None:
     """At each epoch that stoker does not serve."""
-    loader._state.metrics.started(*_describe(loader, reason))
+    loader._stoker_state.metrics.started(*_describe(loader, reason))
     if reason in (_DATAPIPE, _TORCH_TOO_NEW):  # options.check_dataset_kind speaks of these
         return
-    lost = options.given(loader._options)
+    lost = options.given(loader._stoker_options)
     if reason not in (EXCLUDED, ONLY_WRAPS):
-        in_force = options.in_force(loader._options)
+        in_force = options.in_force(loader._stoker_options)
         lost = [name for name in in_force if name in lost or name not in _NOT_MISSED]
     start = f"stoker does not serve this {type(loader).__name__}, because {reason.because}."
     if lost:
-        values = ", ".join(f"{name}={show(getattr(loader._options, name))}" for name in lost)
-        loader._state.warnings.warn_once(
+        values = ", ".join(f"{name}={show(getattr(loader._stoker_options, name))}" for name in lost)
+        loader._stoker_state.warnings.warn_once(
             "unserved",
             f"{start} So it ignores {values}.\nFix: do without that here, or use a plain "
             "stoker.DataLoader. install(exclude=...) keeps stoker's defaults from a loader.",
         )
     elif reason.is_surprise:
-        loader._state.warnings.warn_once(
+        loader._stoker_state.warnings.warn_once(
             "compatibility",
             f"{start} It runs on torch's iterator, as it would without stoker.\n"
             "To silence this, name it in stoker.install(exclude=...).",
@@ -157,7 +157,7 @@ def warn_of_no_position(
     is_expected = reason in _NO_POSITION_EXPECTED or (reason == EXCLUDED and not is_loading)
     if is_expected and not has_one:
         return
-    loader._state.warnings.warn_once(
+    loader._stoker_state.warnings.warn_once(
         "checkpoint",
         f"This {type(loader).__name__} cannot {'load' if is_loading else 'save'} its position, "
         f"because {reason.because}. After a resume its epoch starts again.",
@@ -176,7 +176,7 @@ def impose_workers(loader: Any) -> None:
     if isinstance(dataset, torch.utils.data.IterableDataset) and (asked <= 1 or has_own_iterator):
         return
     if workers and not asked and (path := _loader_within(dataset)):
-        loader._state.warnings.warn_once(
+        loader._stoker_state.warnings.warn_once(
             "compatibility",
             f"This {type(loader).__name__} keeps num_workers=0, because {path} is a loader or its "
             "iterator: the dataset has workers of its own, and copies of it would repeat records.",

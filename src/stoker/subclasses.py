@@ -63,7 +63,7 @@ def _define_iter(kind: Any) -> None:
 
 
 def _observe(start: Callable[[], Any], loader: Any) -> Any:
-    state = getattr(loader, "_state", None)  # which a class that skips __init__ may lack
+    state = getattr(loader, "_stoker_state", None)  # which a class that skips __init__ may lack
     if state is None or state.epochs:
         return start()
     judge = functools.partial(_judge, loader, type(state.checkpointer).epochs_begun)
@@ -91,7 +91,7 @@ def _judged_at_first(
 
 
 def _judge(loader: Any, epochs_before: int) -> None:
-    state = loader._state
+    state = loader._stoker_state
     if state.epochs:
         return
     reason = serving.why_not_served(loader)

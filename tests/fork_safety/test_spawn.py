@@ -125,7 +125,7 @@ def test_a_buffer_stays_private_where_torch_would_not_share_it(why, journal):
     dataset = Scratch(journal)
     if why == "forks failed":
         loader = DataLoader(dataset, None, num_workers=2)
-        loader._state.start_history.fork_problem = "deadlocked"
+        loader._stoker_state.start_history.fork_problem = "deadlocked"
     else:
         options = {"schedule": "sample", "multiprocessing_context": "forkserver"}
         loader = DataLoader(dataset, None, num_workers=2, prefetch_factor=1, **options)

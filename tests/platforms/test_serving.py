@@ -182,7 +182,7 @@ def test_a_class_that_only_wraps_the_iterator_is_served_and_resumes(kind):
     for step, _ in enumerate(loader):
         if step == 1:
             break
-    assert not loader._state.iterators()
+    assert not loader._stoker_state.iterators()
     assert loader.stats().served and loader.stats().batches == 2
     resumed.load_state_dict(loader.state_dict())
     assert values(resumed) == ALL[8:]
@@ -259,3 +259,18 @@ def test_an_argument_of_a_newer_torch_goes_to_torchs_loader():
         assert is_torchs(loader)
     assert loader.worker_method == "thread"
     assert values(loader) == ALL
+
+
+@in_own_process
+def test_a_subclass_keeps_private_attributes_of_its_own():
+    class Configured(TorchLoader):
+        def __init__(self, *args):
+            self._config = "mine"
+            super().__init__(*args)
+            self._state = self._options = "mine"
+
+    stoker.install(batch_transform=torch.neg)
+    loader = Configured(Computed(), 4)
+    assert values(loader) == [-index for index in ALL]
+    assert loader.state_dict()["epoch"] == 1 and loader.stats().batches == 4
+    assert loader._config == loader._state == loader._options == "mine"

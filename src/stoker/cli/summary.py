@@ -112,7 +112,7 @@ class Summary:
 
     def _iterate(self, start: Callable[[], Any], loader: Any, role: Role) -> Any:
         self._claim_process()
-        state = loader._state
+        state = loader._stoker_state
         totals = self._totals.setdefault(role, Totals())
         if id(state) not in totals.living:
             totals.living[id(state)] = state.metrics

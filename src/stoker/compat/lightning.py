@@ -113,7 +113,8 @@ def _fetch(fetch: Original, fetcher: Any) -> Any:
         return fetch(fetcher)
     finally:
         for loader in filter(patching.inherits_stokers_state, combined.flattened):
-            loader._state.checkpointer.forget_peek()  # Lightning trains on all that it fetches
+            # Lightning trains on all that it fetches.
+            loader._stoker_state.checkpointer.forget_peek()
 
 
 def _save(save: Original, loop: Any) -> Any:
@@ -137,7 +138,9 @@ def _save(save: Original, loop: Any) -> Any:
 def _state_after_epoch(loader: Any) -> Any:
     """Lightning counts batches and never asks for one more, so the loader sees no end."""
     length = torch_private.length_told(loader)
-    return loader._state.checkpointer.save(loader._config(), length, epoch_is_over=True)
+    return loader._stoker_state.checkpointer.save(
+        loader._stoker_config(), length, epoch_is_over=True
+    )
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -186,7 +189,7 @@ def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
         iter(fetcher)
         fetcher.fetched += done
     plain = (loader for loader in combined.flattened if not loader._stoker_overrides)
-    if any(loader._state.checkpointer.plan is not None for loader in plain):
+    if any(loader._stoker_state.checkpointer.plan is not None for loader in plain):
         _warn_of_lost_place("has begun the epoch without the loader's state")
 
 
@@ -199,7 +202,7 @@ def _warn_of_lost_place(what: str) -> None:
 
 
 def _load_between_epochs(combined: Any, states: list[Any]) -> None:
-    samplers = [loader._config().sampler for loader in combined.flattened]
+    samplers = [loader._stoker_config().sampler for loader in combined.flattened]
     set_already = [sampler.counters() for sampler in samplers]
     try:
         combined._load_state_dicts(states)

@@ -92,12 +92,12 @@ def start(loader: Any) -> ShortEpochIterator | None:
         return None
     record = own.get(_KEY)
     if record is None:
-        state = own.get("_state")
+        state = own.get("_stoker_state")
         if state is not None and (state.iterators() or state.checkpointer.is_in_use):
             return None
         record = own[_KEY] = _Record()
         record.pace = pace
-        record.state = own.pop("_state", None)  # so that any use of it calls `loader_state`
+        record.state = own.pop("_stoker_state", None)  # so that any use of it calls `loader_state`
     elif record.pace is None or record.iterator() is not None:
         return None
     else:
@@ -115,7 +115,9 @@ def loader_state(loader: Any) -> LoaderState:
     """Make a loader's state, or bring it up to date with its short epochs."""
     own = vars(loader)
     record: _Record | None = own.get(_KEY)
-    state: LoaderState = own.setdefault("_state", getattr(record, "state", None) or LoaderState())
+    state: LoaderState = own.setdefault(
+        "_stoker_state", getattr(record, "state", None) or LoaderState()
+    )
     if record is not None:
         record.hand_over(loader, state)
         own.pop(_KEY, None)
@@ -191,7 +193,7 @@ class _Record:
             self.state = state
             state.epochs += self.earlier_epochs
             state.checkpointer.count_peeks(self.earlier_peeks)
-            config = loader._config()
+            config = loader._stoker_config()
             if "_collate" in own:  # the loader may have been given another since
                 spec = dataclasses.replace(config.spec, collate_fn=own["_collate"])
                 config = config._replace(spec=spec)

@@ -14,7 +14,7 @@ _KEY = "inexact"  # so that the run that resumes is told too
 
 def mark(loader: Any, config: LoaderConfig, saved: dict[str, Any]) -> dict[str, Any]:
     """Warns, once, if `saved` will not resume where the loop stands."""
-    state = loader._state
+    state = loader._stoker_state
     progress = state.checkpointer.progress
     if progress is None:
         return saved

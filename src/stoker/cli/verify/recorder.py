@@ -81,7 +81,7 @@ class Recorder:
         """Does for torch's iterator what the script has left to stoker's."""
         if not (self._is_baseline and patching.is_stokers_class(type(loader))):
             return batch
-        extra = loader._options
+        extra = loader._stoker_options
         if extra.device is not None:
             move = operator.methodcaller("to", extra.device)
             batch = nesting.map_tensors(batch, move, move)
@@ -101,7 +101,7 @@ class Recorder:
         header = self._header(role)
         if self._is_baseline:
             return header
-        extra, reason = loader._options, serving.why_not_served(loader)
+        extra, reason = loader._stoker_options, serving.why_not_served(loader)
         arguments = [f"{name}={show(getattr(extra, name))}" for name in options.in_force(extra)]
         is_auto = isinstance(vars(loader).get("num_workers"), options.AutoWorkers)
         if is_auto or "num_workers" in options.defaults:

@@ -36,7 +36,7 @@ def spec_of(loader: Any) -> FetchSpec:
 
 
 def describe(loader: Any, name: str, pid: int, site: list[Frame]) -> LoaderInfo:
-    options = loader._options
+    options = loader._stoker_options
     spec = spec_of(loader)
     rank = ranks.current()
     dataset = loader.dataset

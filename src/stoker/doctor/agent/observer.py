@@ -171,7 +171,9 @@ class _Observer(observation.Observer):
     def __init__(self, folder: Folder, loader: Any) -> None:
         self._folder = folder
         self._loader = weakref.ref(loader)
-        self._metrics = weakref.ref(loader._state.metrics)  # an iterator can outlive its loader
+        self._metrics = weakref.ref(
+            loader._stoker_state.metrics
+        )  # an iterator can outlive its loader
         self._site = stacks.of_users(sys._getframe())
         self._pid = 0
         self._notes = Counter[str]()

@@ -71,7 +71,7 @@ class LoaderRecipe:
     @classmethod
     def of(cls, loader: Any, name: str) -> LoaderRecipe:
         spec = description.spec_of(loader)
-        extra = loader._options
+        extra = loader._stoker_options
         names = ("num_workers", *(_KEPT_WITH_WORKERS if loader.num_workers else ()))
         arguments = {name: getattr(loader, name) for name in names}
         for option in ("schedule", "threads", "on_error", "max_errors", "memory_limit"):
