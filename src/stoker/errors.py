@@ -23,6 +23,7 @@ log.addHandler(logging.NullHandler())
 Kind = Literal[
     "stall",  # no progress for stall_warning seconds
     "restart",  # a worker died or deadlocked, and was replaced
+    "growth",  # the workers will exhaust memory
     "error",  # on_error skipped or replaced a sample
     "repeats",  # workers give the same records
     "cursor",  # the sample schedule may lose or repeat a cursor's records

@@ -64,6 +64,8 @@ class Stats:
     """The most that it may hold."""
     cache_needed: int = 0
     """The size that would hold everything that it has been offered so far."""
+    memory_restarts: int = 0
+    """Workers that were replaced since they had grown too large. `restarts` leaves them out."""
     samples_dropped: int = 0
     """Samples of this rank that uneven_ranks="stop" left out."""
     dropped_more: bool = False
@@ -93,6 +95,7 @@ class Stats:
             "slowest_index": show(self.slowest[0].index) if self.slowest else "",
             "restarts": self.restarts,
             "errors": len(self.errors),
+            "memory_restarts": self.memory_restarts,
             "samples_dropped": self.samples_dropped,
             "samples_repeated": self.samples_repeated,
             "workers": self.workers,
@@ -136,6 +139,7 @@ class Stats:
             "Device": self.device_route and f"{self.device_route} copies. {self.device_note}",
             "Memory": memory
             and f"{show_bytes(sum(memory))}; most in one {show_bytes(max(memory))}",
+            "Growth": self.memory_restarts and f"{self.memory_restarts} workers replaced for it",
             "Ranks": (self.samples_dropped or self.samples_repeated)
             and f"{self.samples_dropped:,}{' or more' * self.dropped_more} samples dropped and "
             f"{self.samples_repeated:,} repeated, to keep the ranks even",

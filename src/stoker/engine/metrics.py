@@ -28,7 +28,7 @@ class Metrics:
 
     observer: Observer | None = None
     batches = samples = restarts = workers = 0
-    samples_dropped = samples_repeated = 0
+    memory_restarts = samples_dropped = samples_repeated = 0
     dropped_more = False
     threads = 1
     start_method = "none"
@@ -154,6 +154,7 @@ class Metrics:
             cache_needed=self.cache.needed,
             fast_image_share=self.images.share,
             fast_image_note=self.images.off_reason or self.images.slow_line or "",
+            memory_restarts=self.memory_restarts,
             samples_dropped=self.samples_dropped,
             dropped_more=self.dropped_more,
             samples_repeated=self.samples_repeated,

@@ -10,6 +10,7 @@ from typing import Any
 from stoker.engine import assembly, checks
 from stoker.engine.assembly import BatchResult
 from stoker.engine.config import LoaderConfig
+from stoker.engine.growth import GrowthMonitor
 from stoker.engine.loader_state import LoaderState
 from stoker.engine.progress import END, EpochProgress
 from stoker.engine.staging import Incoming, Stage, Stager
@@ -52,6 +53,7 @@ class MultiProcessIter:
         self._supervisor = running.supervisor
         self._autoscaler = running.autoscaler
         self._splitter = running.policy if isinstance(running.policy, SplitBatches) else None
+        self._growth = GrowthMonitor(config, running.pool, state.metrics, running.warnings)
         self._stage = stage
         self._stager = Stager(stage) if stage is not None and stage.runs_ahead else None
         self._left_for_loop: Iterable[Event] | None = None  # by the stager's thread
@@ -190,6 +192,8 @@ class MultiProcessIter:
             self._next_check = now + self._check_interval
             for event in self._pool.check(now):
                 self._handle(event)
+        if now >= self._growth.due_at and not self._supervisor.retries:
+            self._growth.check(self._progress)
         timeout = self._config.timeout
         if waiting and timeout and now - self._waiting_since >= timeout:
             if self._supervisor.check_timeout():
@@ -242,6 +246,8 @@ class MultiProcessIter:
             self._metrics.images += result.image_counts
             if result.image_counts.mismatch:
                 self._running.warnings.append(("fast-images", result.image_counts.mismatch))
+        if result.containers is not None:
+            self._growth.in_worker = result.containers
         if result.report is not None:
             self._running.checks.add(worker, result.report, ended=result.outcome is None)
         if result.stream is not None and result.stream.state_lacks_position:

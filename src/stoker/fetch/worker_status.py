@@ -10,8 +10,9 @@ MILLICORES = 8  # a worker's share of the cores while their number changes; othe
 # The inode of an inherited connection that the worker has read from, and its ConnectionUse.
 CONNECTION, CONNECTION_USE = 9, 10
 SOCKETS = 11  # that the worker had open before it ran any of the user's code
+WANTS_CONTAINERS = 12  # the training process asks what the worker's dataset holds
 # When samples load at once, each slot has two fields: its position plus one, and its thread.
-FIRST_SLOT = 12
+FIRST_SLOT = 13
 MAX_SLOTS = 1024
 STATUS_FIELDS = FIRST_SLOT + 2 * MAX_SLOTS
 

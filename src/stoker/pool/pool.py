@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from stoker.fetch import reports
 from stoker.fetch.failure import Failure
 from stoker.fetch.spec import FetchSpec
-from stoker.fetch.worker_status import MILLICORES
+from stoker.fetch.worker_status import MILLICORES, WANTS_CONTAINERS
 from stoker.pool.handle import Death, stop_all
 from stoker.pool.launch import WorkerLauncher
 from stoker.pool.probes import ExitDescriber
@@ -117,6 +117,31 @@ class WorkerPool:
         for task in slot.tasks:
             self._post(slot, task)
 
+    def retire(self, worker: int) -> None:
+        """Send a worker no more tasks. They wait for `replace_retired`."""
+        slot = self._slots[worker]
+        if slot.last_task is None:
+            slot.last_task = slot.tasks[-1].number if slot.tasks else -1
+
+    @property
+    def has_retiring(self) -> bool:
+        return any(slot.last_task is not None for slot in self._slots.values())
+
+    def replace_retired(self) -> int:
+        """Replace those that have answered all that they were sent. Returns how many."""
+        done = [
+            worker
+            for worker, slot in self._slots.items()
+            if slot.last_task is not None
+            and not (slot.tasks and slot.tasks[0].number <= slot.last_task)
+        ]
+        if done:
+            stop_all([self._slots[worker].worker for worker in done])
+        for worker in done:
+            self.kill(worker)
+            self.replace(worker)
+        return len(done)
+
     def _vacate(self, slot: WorkerSlot) -> None:
         """End a slot's process, and take back its slabs."""
         self._end_trial(slot)
@@ -147,7 +172,11 @@ class WorkerPool:
 
     def submit(self, task: Task) -> None:
         """Raises, and sends nothing, if the task's keys cannot be pickled."""
-        self._post(self._slots[task.worker], task)
+        slot = self._slots[task.worker]
+        if slot.last_task is None:
+            self._post(slot, task)
+        else:
+            packing.pack(tuple(task.request))
 
     def _post(self, slot: WorkerSlot, task: Task, allowance: int | None = None) -> None:
         request = packing.pack(tuple(task.request))
@@ -268,6 +297,7 @@ class WorkerPool:
             slab.reserved = result.slab.reserved
         ended = result.outcome is None and self._spec.is_iterable
         slot.gave_data = not ended
+        slot.has_answered = True
         if result.rng_states or result.stream is not None:
             slot.state = slot.state.after_batch(result.rng_states, result.stream, ended=ended)
         if (report := result.report) is not None:
@@ -313,6 +343,14 @@ class WorkerPool:
     def silence(self, worker: int) -> Death | None:
         """What it comes to, if the worker's whole machine did not answer the last `stack`."""
         return self._slots[worker].worker.silence()
+
+    def working(self) -> dict[int, int]:
+        """By pid, the workers that have loaded a batch."""
+        return {s.worker.pid: worker for worker, s in self._slots.items() if s.has_answered}
+
+    def ask_for_containers(self, worker: int) -> None:
+        """They come with its next result."""
+        self._slots[worker].worker.status[WANTS_CONTAINERS] = 1
 
     def private_bytes(self) -> int | None:
         """Of one worker."""

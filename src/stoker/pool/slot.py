@@ -81,6 +81,8 @@ class WorkerSlot:
         self.known: set[SlabId] = set()
         self.bytes_needed = 0  # while it waits for an allowance
         self.messages = 0
+        self.has_answered = False
+        self.last_task: int | None = None  # that it has been sent, if it is to be replaced then
         self.stalled = 0.0
         self._clock = StallClock(self._stall_warning)
         self._forget_stall()

@@ -28,10 +28,11 @@ from stoker.fetch.worker_status import (
     SOCKETS,
     STOP,
     TASK,
+    WANTS_CONTAINERS,
     Phase,
     Stopped,
 )
-from stoker.inspect import discovery, graph
+from stoker.inspect import containers, discovery, graph
 from stoker.safety.analysis import DatasetAnalysis
 from stoker.safety.monitor import WorkerMonitor
 from stoker.scheduling.request import BatchRequest
@@ -117,6 +118,10 @@ class _WorkerLoop:
                     result = self._answer_guarded(work) if self._connections else self._answer(work)
                 self._sigterm.die_if_self_sent()
                 last_seconds = result.seconds
+                if self._status[WANTS_CONTAINERS] and self._broken is None:
+                    self._status[WANTS_CONTAINERS] = 0
+                    found = containers.largest(self._spec, loads_here=True)
+                    result = result._replace(containers=found)
                 self._status[PHASE] = Phase.IDLE
                 self._channel.send(result)
             elif self._broken is None:
@@ -131,6 +136,7 @@ class _WorkerLoop:
         else:
             spec = source.open()
             gc.freeze()
+        self._spec = spec
         forked = isinstance(source, InheritedSpec)
         if spec.audit and not WINDOWS:
             self._guard_connections(spec, forked=forked)

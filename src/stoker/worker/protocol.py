@@ -10,6 +10,7 @@ from stoker.fetch.iterable import StreamStep
 from stoker.fetch.spec import Dropped
 from stoker.fetch.timing import Timing
 from stoker.images import ImageCounts
+from stoker.inspect.containers import Container
 from stoker.safety.monitor import WorkerReport
 from stoker.transport.packing import Packed
 from stoker.transport.slab import SlabId
@@ -88,4 +89,5 @@ class Result(NamedTuple):
     queued_seconds: float = 0.0  # waiting for a core; measured only while "auto" scales
     image_counts: ImageCounts | None = None
     cache_counts: CacheCounts | None = None
+    containers: list[Container] | None = None  # if they were asked for
     failed_to_start: bool = False  # before worker_init_fn, so that no task can be loaded
