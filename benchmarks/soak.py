@@ -232,10 +232,8 @@ def main() -> int:
             job.settle()
         rounds.append(holdings())
     print(", ".join(f"{count:,} {name}" for name, count in sorted(tally.items())))
-    cached = jobs[-1].loader.stats()
-    print(
-        f"fast image share: {jobs[-2].loader.stats().fast_image_share}, cache hits: {cached.cache_hits:,}"
-    )
+    photos, cached = (job.loader.stats() for job in jobs[-2:])
+    print(f"fast image share: {photos.fast_image_share}, cache hits: {cached.cache_hits:,}")
     quarter, grew = len(rounds) // 4, False
     for column, name in enumerate(Holdings._fields):
         early, late = (
