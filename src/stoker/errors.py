@@ -138,7 +138,7 @@ def text_of(error: BaseException) -> str:
 
 
 class Note(Exception):
-    """Python 3.10 prints no notes, but it prints the exceptions that came before."""
+    """A note in the form of an earlier exception, as Python 3.10 prints only those."""
 
     __module__ = "stoker"
 

@@ -155,7 +155,7 @@ def _convert_loaders() -> None:
 
 
 class _MadeOnDemand:
-    """For loaders that never ran stoker's __init__: from an old pickle, or of such a subclass."""
+    """An attribute of loaders that never ran stoker's __init__, as from an old pickle."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -105,7 +105,7 @@ DEFAULT_VALUES: dict[str, Any] = {}
 
 
 class AutoWorkers(int):
-    """num_workers="auto", as the number it starts from: frameworks compare it and pass it on."""
+    """The number that num_workers="auto" starts from. Frameworks compare it and pass it on."""
 
     ranks_on_host: int | None = None  # among which it was divided; None if a checkpoint gave it
 

@@ -16,6 +16,8 @@ from stoker.loader import DataLoader
 
 
 class _Shape(NamedTuple):
+    """What kind of dataset a factory builds, and how long it is."""
+
     is_iterable: bool
     length: int | None
     reads_batches: bool
@@ -30,7 +32,7 @@ class _Shape(NamedTuple):
 
 
 class _ShapeFinder(Dataset[Any]):
-    """Builds a throwaway copy. In the training process it would leave threads and handles."""
+    """What builds a throwaway copy elsewhere, as it would leave threads and handles here."""
 
     def __init__(self, copies: PerThreadCopies) -> None:
         self._copies = copies
@@ -59,7 +61,7 @@ def _find_shape(copies: PerThreadCopies) -> _Shape:
 
 
 class PerWorker(Dataset[Any]):
-    """`factory(*args, **kwargs)`, built once in each worker, and in each thread that loads.
+    """A dataset that `factory(*args, **kwargs)` builds in each worker, and each loading thread.
 
     It is map-style or iterable as the factory's result is. To learn that, or a length, one more
     copy is built in a short-lived process.
@@ -123,6 +125,8 @@ class PerWorker(Dataset[Any]):
 
 
 class _PerWorkerStream(PerWorker, IterableDataset[Any]):
+    """The PerWorker of an IterableDataset."""
+
     def __iter__(self) -> Iterator[Any]:
         stream: Iterator[Any] = iter(self._copies.get())
         return stream

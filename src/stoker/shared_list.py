@@ -18,7 +18,7 @@ _WRITE_SIZE = 1 << 20
 
 
 class SharedList(Sequence[_T_co]):
-    """Holds the items pickled, in one shared block.
+    """A read-only sequence that holds its items pickled, in one block of shared memory.
 
     Reading a Python list writes to its items' reference counts, so each worker ends up with its
     own copy. Here each read makes a new object, and changing that does not change the list.

@@ -19,7 +19,7 @@ class SlowSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts and times run from the loader's construction. Workers are the latest iterator's."""
+    """What a loader has done since its construction. The workers are the latest iterator's."""
 
     batches: int
     """Batches delivered."""

@@ -7,7 +7,6 @@ import functools
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import threading
 import types
@@ -18,7 +17,7 @@ import pytest
 
 from stoker import DataLoader
 from stoker.pool.probes import ExitDescriber
-from stoker.safety.rules import captures, connections, files
+from stoker.safety.rules import captures, files
 from stoker.system import cgroups, lifeline, memory, procfs, shared_file
 from stoker.worker import signals
 from tests.support.datasets import Computed
@@ -209,17 +208,6 @@ def load_beside_a_file_that_cannot_be_reopened():
 
 def test_a_stale_file_that_the_dataset_does_not_use_is_no_obstacle():
     assert isolated(load_beside_a_file_that_cannot_be_reopened) == 7
-
-
-def test_a_connection_that_was_closed_is_not_cut():
-    with socket.socket() as closed:
-        number = closed.fileno()
-    reader, writer = socket.socketpair()
-    with reader, writer:
-        assert reader.fileno() == number
-        connections._cut(closed)
-        writer.send(b"!")
-        assert reader.recv(1) == b"!"
 
 
 def test_signals_of_the_kernel_are_not_put_down_to_another_program():

@@ -31,7 +31,7 @@ class Hook(NamedTuple):
 
 
 class _Patches:
-    """They are in place for as long as any thread of the process is loading with a cache."""
+    """The cache's patches, in place while any thread of the process is loading with a cache."""
 
     def __init__(self) -> None:
         self._lock = ProcessLock()
@@ -67,7 +67,7 @@ class _Patches:
 
 
 class _Entries(threading.local):
-    """For each `with` that this thread is inside, what to put back."""
+    """A thread's record of what to put back, for each `with` that it is inside."""
 
     def __init__(self) -> None:
         self.stack: list[tuple[Token[CacheSession | None], Any]] = []
@@ -91,7 +91,7 @@ def preload() -> None:
 
 
 class Caching:
-    """Inside `with`, this thread's images and `cached` functions use the store.
+    """The context in which this thread's images and `cached` functions use the store.
 
     It enters the fast image path too. It can be entered again, and by several threads.
     """

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class CacheCounts(NamedTuple):
-    """Lookups over some stretch of loading, and the store's bytes at its end."""
+    """The lookups over some period of loading, and the store's bytes at its end."""
 
     hits: int = 0
     misses: int = 0

@@ -95,6 +95,8 @@ def contents(cell: types.CellType) -> Any:
 
 
 class _Sink:
+    """A file-like object that hashes what is written to it."""
+
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
         self.size = 0

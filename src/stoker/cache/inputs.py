@@ -31,7 +31,7 @@ class Input(NamedTuple):
 
 
 class Inputs:
-    """Those of a function, and of the user's functions and methods that it names."""
+    """The inputs of a function, and of the user's functions and methods that it names."""
 
     def __init__(self, function: Any, owner: type | None) -> None:
         """`owner` is the class of `self`, if the function is a method."""

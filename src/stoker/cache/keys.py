@@ -53,7 +53,7 @@ class Call(NamedTuple):
 
 
 class Keys:
-    """For one function, and one class of `self`, during one epoch of one fetcher."""
+    """The maker of keys for one function and one class of `self`, in one fetcher's epoch."""
 
     def __init__(
         self, cache: CacheSession, function: Any, owner: type | None, key: Callable[..., Any] | None

@@ -30,7 +30,7 @@ MIN_EVIDENCE = 8  # resizes, before one is kept beside an image that is already 
 
 
 class _ResizeHistory:
-    """Tells a fixed resize from one of a random size, whose results would never be asked for again.
+    """The recent sizes, which tell a fixed resize from a random one that is not worth storing.
 
     A fixed one has something in common from image to image: its size, one side, or its factor.
     """
@@ -61,7 +61,7 @@ class _ResizeHistory:
 
 
 class _Origin(NamedTuple):
-    """Marks a recipe whose pixels follow from a file and steps that may be the same every time."""
+    """The label of a recipe whose pixels follow from a file and from steps that may be fixed."""
 
     cache: CacheSession
     history: _ResizeHistory

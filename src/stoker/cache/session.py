@@ -22,7 +22,7 @@ _is_inner: ContextVar[bool] = ContextVar("stoker.cache.inner", default=False)
 
 
 class CacheSession:
-    """It counts lookups, and holds what is worked out once in an epoch."""
+    """One fetcher's use of the store: its counts, and what is worked out once in an epoch."""
 
     def __init__(self, store: Store | None, fingerprint: Fingerprint, *, has_threads: bool) -> None:
         """With no store it keeps nothing, and adds up what it is offered."""

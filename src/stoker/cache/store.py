@@ -63,6 +63,8 @@ Buffer = bytes | memoryview
 
 
 class _Header(NamedTuple):
+    """The fields at the start of the store's file."""
+
     capacity: int = 0
     end: int = _DATA_AT
     freed: int = 0  # of outgrown indexes
@@ -95,14 +97,14 @@ class Usage(NamedTuple):
 
 
 class StoreFile(SharedFile):
-    """Unlike a batch's buffer, it stays open in every fork."""
+    """The store's shared file. Unlike a batch's buffer, it stays open in every fork."""
 
     def after_fork(self) -> None:
         pass
 
 
 class Store:
-    """Keys are hashes of at least 12 bytes."""
+    """A hash table in shared memory. Its keys are hashes of at least 12 bytes."""
 
     def __init__(self, file: StoreFile) -> None:
         self.file = file

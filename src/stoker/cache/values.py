@@ -122,7 +122,7 @@ def _inverse(axes: list[int]) -> list[int]:
 
 
 class _Pickler(pickle.Pickler):
-    """Stores only the elements of a view, and keeps the order of its axes in memory."""
+    """A pickler that stores only a view's elements, and keeps the order of its axes in memory."""
 
     def __init__(self) -> None:
         self.stream = io.BytesIO()

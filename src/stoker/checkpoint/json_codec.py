@@ -34,6 +34,8 @@ def _text(data: bytes) -> str:
 
 
 class Encoder:
+    """The encoder of values as JSON, which sets aside what it has no form for."""
+
     def __init__(self) -> None:
         self.objects: list[Any] = []
 

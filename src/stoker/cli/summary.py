@@ -87,7 +87,7 @@ def _cache(stats: Stats, hits: int, misses: int) -> str:
 
 
 class Summary:
-    """Keeps the figures of this process's loaders, and nothing else of them."""
+    """The figures of this process's loaders. It keeps nothing else of them."""
 
     def __init__(self, command: int) -> None:
         """`command` is the pid of `stoker run`, which the script has, or else its parent."""

@@ -34,7 +34,7 @@ class Role:
 
 
 class Watch:
-    """Gives each loader a role, and has `on_iter(start, loader, role)` called for its iter()."""
+    """The hook that gives each loader a role, and runs `on_iter(start, loader, role)` at iter()."""
 
     def __init__(
         self,

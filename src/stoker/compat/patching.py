@@ -131,6 +131,8 @@ def after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
 
 
 class _Watcher:
+    """An import hook that calls back once a module has been imported."""
+
     def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
         self._name, self._hook = name, hook
 
@@ -149,6 +151,8 @@ class _Watcher:
 
 
 class _HookedLoader:
+    """A module's loader that calls back after running it."""
+
     def __init__(self, loader: Any, hook: Callable[[ModuleType], None]) -> None:
         self._loader, self._hook = loader, hook
 

@@ -34,7 +34,7 @@ def stage_for(device: torch.device | None, state: LoaderState, *, pin: bool) -> 
 
 
 class Copy(Stage):
-    """`to(device)` on the loop's thread. MPS, for one, crashes if two threads use it."""
+    """The stage that calls `to(device)` on the loop's thread. MPS crashes if two threads use it."""
 
     runs_ahead = False
 
@@ -65,7 +65,7 @@ class _Prepared:
 
 
 class StreamCopy(Copy):
-    """Copies on a side stream while the step runs. Three rules keep that safe.
+    """The stage that copies on a side stream while the step runs. Three rules keep that safe.
 
     1. The stream is synchronised before the shared buffer is released, since torch guards only its
        own pinned blocks against reuse.

@@ -24,10 +24,13 @@ class Work(NamedTuple):
 
 
 class Observer:
-    """Called on the loop's thread, but for a stall without workers. Every sample gets timed."""
+    """The base of what watches a loader, such as the doctor. Every sample then gets timed.
+
+    It is called on the loop's thread, but for a stall without workers.
+    """
 
     worker_hook: WorkerHook | None = None
-    """Called with a worker's number and progress cells in each worker, before worker_init_fn, and
+    """Called with a worker's number and status in each worker, before worker_init_fn, and
     with None in the training process for each iterator that loads there. It may be pickled."""
 
     measures_cache = False
@@ -51,4 +54,4 @@ make_observer: Callable[[Any], Observer | None] | None = None
 
 
 def no_hook(worker: int | None, status: memoryview) -> None:
-    """Marks the job of a loader whose observer has no hook as watched."""
+    """The hook of an observer that has none, so that its workers know they are watched."""

@@ -22,6 +22,8 @@ class ProgressBar:
             from tqdm.auto import tqdm
 
         class Bar(tqdm):  # type: ignore[type-arg]
+            """A bar that starts no thread."""
+
             monitor_interval = 0  # its monitor is a thread that would outlive the loader
 
         # tqdm's own lock is a multiprocessing one, which fixes the program's start method.

@@ -59,7 +59,7 @@ class Incoming:
 
 
 class Stage:
-    """Work on each batch, in two steps. With workers, the first runs ahead, on a thread."""
+    """The work on each batch, in two steps. With workers, the first runs ahead, on a thread."""
 
     runs_ahead = True  # False: both steps run on the loop's thread
     registers_buffers = False
@@ -79,7 +79,7 @@ class Stage:
 
 
 class Pin(Stage):
-    """pin_memory, bound to the device that is current now."""
+    """The stage for pin_memory, bound to the device that is current now."""
 
     def __init__(self) -> None:
         self._api = accelerator.api_for(accelerator.available_kind() or "cuda")
@@ -94,7 +94,7 @@ class Pin(Stage):
 
 
 class _Watch(NamedTuple):
-    """Descriptors to wait on, and what to call with the ready ones until it returns False."""
+    """The descriptors to wait on, and what to call with the ready ones until it returns False."""
 
     descriptors: list[int]
     receive: Callable[[set[int]], bool]

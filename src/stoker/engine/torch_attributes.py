@@ -10,7 +10,10 @@ from stoker.compat import torch_iterator
 
 
 class _Attribute:
-    """Read from stoker's own state. To set it, or to read one that has no counterpart, raises."""
+    """An attribute of torch's iterator, read from stoker's own state.
+
+    To set it, or to read one that has no counterpart, raises.
+    """
 
     def __init__(self, read: str | Callable[[Any], Any] | None, name: str = "") -> None:
         self._read = operator.attrgetter(read) if isinstance(read, str) else read

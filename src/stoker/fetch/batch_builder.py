@@ -1,4 +1,4 @@
-"""Fills the places of a batch one by one: seeds each sample, and applies on_error to it."""
+"""Fills the rows of a batch one by one: seeds each sample, and applies on_error to it."""
 
 from __future__ import annotations
 
@@ -26,11 +26,14 @@ _EMPTY = object()
 
 
 class IsAsync(Exception):
-    """__getitem__ gave a coroutine, which wrappers hide until it is called."""
+    """The signal that __getitem__ gave a coroutine, which wrappers hide until it is called."""
 
 
 class BatchBuilder:
-    """Lanes may call `load` at once: each writes only to the entries of its own place."""
+    """The samples of one batch, loaded with seeds, an error policy, or several at once.
+
+    Threads may load at the same time, as each writes only to the entries of its own row.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class BatchBuilder:
         self._samples: list[Any] = [_EMPTY] * len(request.keys)
         self._keys = list(request.keys)
         self._dropped: dict[tuple[int, int], Dropped] = {}
-        # A place is tried at its position in each round from `_first` up to `_end`.
+        # A row is tried at its position in each round from `_first` up to `_end`.
         self._size, self._first = len(request.keys), 0
         self._end = self._size * (spec.max_errors + 2 if spec.on_error == "replace" else 1)
 
@@ -70,8 +73,8 @@ class BatchBuilder:
             return
         load = self._load_async if isinstance(executor, AsyncExecutor) else self._load_in_thread
         alone = self._request.one_by_one
-        for stretch in (range(row, row + 1) for row in rows_to_fill) if alone else [rows_to_fill]:
-            executor.run(stretch, load, functools.partial(identify_sample, self._request))
+        for rows in (range(row, row + 1) for row in rows_to_fill) if alone else [rows_to_fill]:
+            executor.run(rows, load, functools.partial(identify_sample, self._request))
 
     def loaded(self) -> tuple[list[Any], list[Any]]:
         present = [sample is not _EMPTY for sample in self._samples]

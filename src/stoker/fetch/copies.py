@@ -14,6 +14,8 @@ _building = ProcessLock()
 
 
 class PerThreadCopies:
+    """The copies of a PerWorker dataset, each built by the thread that reads it."""
+
     in_use = False  # whether this process has any, and so must look for them
 
     def __init__(self, factory: functools.partial[Any]) -> None:

@@ -24,7 +24,7 @@ Identify = Callable[[int], tuple[int, ...]]  # from a position to the seed of st
 
 
 class ThreadSlot:
-    """Shows which position one thread or task is loading."""
+    """The fields of the worker's status that show which position one thread or task is loading."""
 
     def __init__(self, status: memoryview, number: int) -> None:
         self._status = status
@@ -41,7 +41,7 @@ class ThreadSlot:
 
 
 class _Run:
-    """Positions are taken in order, so the first that fails is the one a plain loop would meet."""
+    """A range of positions, taken in order so that the first to fail is a plain loop's first."""
 
     def __init__(self, positions: range, identify: Identify) -> None:
         self._positions = deque(positions)
@@ -89,14 +89,16 @@ class SampleExecutor:
             self._status[SLOTS] = count
             try:
                 self._drive(run, count, load)
-            except BaseException as error:  # Ctrl-C: the lanes take nothing further
+            except BaseException as error:  # Ctrl-C: the threads take nothing further
                 run.errors[-1] = error
             self._status[SLOTS] = 0
             if run.errors:
                 try:
                     raise run.errors[min(run.errors)]
                 finally:
-                    run.errors = {-1: RuntimeError()}  # still stops the lanes, but holds no frames
+                    run.errors = {
+                        -1: RuntimeError()
+                    }  # still stops the threads, but holds no frames
             if autotuner is not None:
                 autotuner.ran(
                     size, time.perf_counter() - began, time.process_time() - cpu_began, room
@@ -113,7 +115,7 @@ class SampleExecutor:
 
 
 class ThreadExecutor(SampleExecutor):
-    """A lane is always the same thread, so what a thread has opened for itself stays in use."""
+    """The executor with threads. They persist, so what each has opened stays in use."""
 
     def __init__(
         self, status: memoryview, spec: FetchSpec, first: int, prepare: Callable[[], object]
@@ -129,7 +131,10 @@ class ThreadExecutor(SampleExecutor):
         for number in range(first, count):
             inbox: queue.SimpleQueue[Callable[[ThreadSlot], None] | None] = queue.SimpleQueue()
             thread = threading.Thread(
-                target=self._serve, args=(number, inbox), name=f"stoker-lane-{number}", daemon=True
+                target=self._serve,
+                args=(number, inbox),
+                name=f"stoker-loading-{number}",
+                daemon=True,
             )
             thread.start()
             self._inboxes.append(inbox)
@@ -149,7 +154,7 @@ class ThreadExecutor(SampleExecutor):
             work(slot)
             del work
 
-    def _on_each(self, lanes: range, work: Callable[[ThreadSlot], object]) -> None:
+    def _on_each(self, slots: range, work: Callable[[ThreadSlot], object]) -> None:
         finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
         def work_and_report(slot: ThreadSlot) -> None:
@@ -159,9 +164,9 @@ class ThreadExecutor(SampleExecutor):
                 finished.put(None)
 
         self._busy = True
-        for number in lanes:
+        for number in slots:
             self._inboxes[number].put(work_and_report)
-        for _ in lanes:
+        for _ in slots:
             finished.get()
         self._busy = False
 
@@ -185,7 +190,7 @@ class ThreadExecutor(SampleExecutor):
 
 
 class EventLoops:
-    """Keeps a loop between epochs, since the sessions that a dataset has opened are bound to it."""
+    """The event loops that are kept between epochs, as a dataset's sessions are bound to one."""
 
     def __init__(self) -> None:
         self._idle: list[asyncio.AbstractEventLoop] = []
@@ -206,7 +211,7 @@ class EventLoops:
 
 
 class AsyncExecutor(SampleExecutor):
-    """The loop has a thread of its own, since a notebook's main thread already runs one."""
+    """The executor with an event loop, on a thread of its own as a notebook's already runs one."""
 
     def __init__(self, status: memoryview, spec: FetchSpec, first: int, loops: EventLoops) -> None:
         super().__init__(status, spec, first)
@@ -242,8 +247,8 @@ class AsyncExecutor(SampleExecutor):
                     run.errors[position] = error
 
         async def work_all() -> None:
-            lanes = [ThreadSlot(self._status, number) for number in range(count)]
-            self._tasks = [(slot, asyncio.create_task(work(slot))) for slot in lanes]
+            slots = [ThreadSlot(self._status, number) for number in range(count)]
+            self._tasks = [(slot, asyncio.create_task(work(slot))) for slot in slots]
             await asyncio.gather(*(task for _, task in self._tasks))
             self._tasks = []
 

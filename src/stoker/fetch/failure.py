@@ -20,13 +20,15 @@ _FRAMES_OF_A_RECURSION = 24
 
 
 class _ClassName(NamedTuple):
+    """What finds an exception's class in another process."""
+
     module: str
     qualname: str
     address: int  # tells apart local classes of one name, in a forked worker
 
 
 class _Verbatim(str):
-    """KeyError shows its argument's repr, which would put a traceback on one line."""
+    """A string that is its own repr. KeyError would put a traceback on one line."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -34,6 +36,8 @@ class _Verbatim(str):
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception as plain data."""
+
     lineage: tuple[_ClassName, ...]  # the exception's class, then its bases
     summary: str
     report: str

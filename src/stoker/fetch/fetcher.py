@@ -37,6 +37,8 @@ SAMPLE_ERRORS = (Exception, SystemExit)
 
 
 class RowWriter(Protocol):
+    """What writes samples' large fields straight into their batch."""
+
     def add(self, samples: list[Any], index: int, row: int) -> bool:
         """Move large fields of samples[index] into the batch. False: no later sample need try."""
 
@@ -63,7 +65,7 @@ class FetchContext:
 
 
 class Fetcher:
-    """Makes batches one at a time. The public attributes describe the latest, until `forget`."""
+    """The base of what makes batches. Its public attributes describe the latest, until `forget`."""
 
     caching: Caching | None = None
 

@@ -234,7 +234,7 @@ class MapFetcher(Fetcher):
     ) -> None:
         """With seeds, an error policy, or several samples at once."""
         first = 0 if request.part is None else request.part.start
-        filling = BatchBuilder(
+        builder = BatchBuilder(
             self._spec,
             self._context,
             request,
@@ -247,10 +247,10 @@ class MapFetcher(Fetcher):
         if self._spec.threads != 1:
             self._seed_all(request, seeds.sample_number(request.offset + first))
         try:
-            filling.run(executor)
+            builder.run(executor)
         finally:
-            self.dropped = filling.dropped()
-        self.keys, self.samples = filling.loaded()
+            self.dropped = builder.dropped()
+        self.keys, self.samples = builder.loaded()
 
     def _identify(self, request: BatchRequest) -> tuple[int, ...]:
         phase = self._status[PHASE]

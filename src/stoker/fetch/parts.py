@@ -29,6 +29,8 @@ class Irregular(Exception):
 
 
 class Column(NamedTuple):
+    """One large field of all the samples of a batch, and where it lies in the slab."""
+
     path: Path
     dtype: torch.dtype
     row_shape: tuple[int, ...]
@@ -39,7 +41,7 @@ class Column(NamedTuple):
 
 
 class _Row:
-    """Stands in a sample for a field that lies in the batch."""
+    """A placeholder in a sample for a field that lies in the batch."""
 
     __slots__ = ("column", "row")
 
@@ -51,6 +53,8 @@ class _Row:
 
 
 class Part(NamedTuple):
+    """One worker's samples of a batch that is split."""
+
     keys: Sequence[Any]
     samples: list[Any]
     columns: tuple[Column, ...] | None  # None: it has no sample to tell
@@ -64,7 +68,7 @@ def _map_fields(value: Any, change: Callable[[Any, Path], Any], path: Path = ())
     if issubclass(kind, torch.Tensor):
         alias = rows.image_as_plain(value)
         return value if rows.row_type(alias) is None else change(alias, path)
-    if not rows.is_record(kind) or len(path) == rows.MAX_DEPTH or len(value) > rows.WIDEST:
+    if not rows.is_record(kind) or len(path) == rows.MAX_DEPTH or len(value) > rows.MAX_FIELDS:
         return value
     if kind in (dict, OrderedDict):
         return kind({key: _map_fields(field, change, (*path, key)) for key, field in value.items()})
@@ -73,6 +77,8 @@ def _map_fields(value: Any, change: Callable[[Any, Path], Any], path: Path = ())
 
 
 class PartWriter:
+    """The `RowWriter` for a part of a batch, whose slab other workers write to as well."""
+
     def __init__(self, batch_size: int, part: range, open_batch: OpenBatch) -> None:
         self._batch_size, self._part, self._open_batch = batch_size, part, open_batch
         self.columns: tuple[Column, ...] | None = None

@@ -38,7 +38,7 @@ Allocate = Callable[[int], torch.UntypedStorage]
 
 _MIN_ROW = 16 << 10
 MAX_DEPTH = 4
-WIDEST = 64
+MAX_FIELDS = 64
 _FORM = operator.attrgetter("dtype", "shape", "strides")
 
 
@@ -205,7 +205,7 @@ class InPlaceCollator:
     def _visit_fields(
         self, fields: Any, path: tuple[Any, ...], row: int, loan: _Loan | None
     ) -> None:
-        if len(fields) <= WIDEST:
+        if len(fields) <= MAX_FIELDS:
             for key in range(len(fields)) if type(fields) is list else list(fields):
                 self._visit(fields, key, (*path, key), row, loan)
 

@@ -61,7 +61,7 @@ def _reseed_bits(bits: Any, tag: int, seed: int) -> None:
 
 
 class Seeder:
-    """Seeds the global generators and the dataset's own.
+    """What seeds the global generators and the dataset's own for each sample.
 
     That takes some 25 us, ten times what a row in memory does. So if the first samples are cheap
     and never draw from a generator, it is left unseeded, and `went_unseeded` tells afterwards if

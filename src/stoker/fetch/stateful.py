@@ -21,7 +21,7 @@ _MAX_SHARE_OF_TIME = 0.05
 
 
 class SavedState(NamedTuple):
-    """Each part is a list of the one state, or empty."""
+    """The state_dict() of a source and of its iterator: each a list of one, or empty."""
 
     own: list[Any]
     iterator: list[Any]

@@ -16,6 +16,8 @@ _SLOWEST_SENT = 5
 
 
 class Timing(NamedTuple):
+    """Where the time of one batch went."""
+
     began: float = 0.0
     collate_seconds: float = 0.0
     pack_seconds: float = 0.0
@@ -25,7 +27,7 @@ class Timing(NamedTuple):
 
 
 class Stopwatch:
-    """Loading earns the credit that timing spends, so a slow batch has the next ones timed."""
+    """The timer of single samples. It times only so many batches that its cost stays tiny."""
 
     def __init__(self, status: memoryview, *, watched: bool) -> None:
         self._status, self._watched = status, watched

@@ -18,6 +18,8 @@ STATUS_FIELDS = FIRST_SLOT + 2 * MAX_SLOTS
 
 
 class Phase(enum.IntEnum):
+    """What a worker is doing."""
+
     LAUNCHING = 0  # too early to be asked for a stack
     STARTING = enum.auto()
     WORKER_INIT = enum.auto()
@@ -31,6 +33,8 @@ class Phase(enum.IntEnum):
 
 
 class Activity(NamedTuple):
+    """A worker's phase, task and sample at one moment."""
+
     phase: Phase
     task: int
     position: int  # of the samples in flight, the one that started first
@@ -38,7 +42,7 @@ class Activity(NamedTuple):
 
 
 class Stopped(BaseException):
-    """Unwinds a worker that was told to stop, past any `except Exception` of the dataset's."""
+    """The signal that unwinds a worker, past any `except Exception` of the dataset's."""
 
 
 def private_status() -> memoryview:
@@ -46,7 +50,7 @@ def private_status() -> memoryview:
 
 
 def in_flight(status: memoryview) -> list[tuple[int, int]]:
-    """The position and thread of each sample that a lane is loading."""
+    """The position and thread of each sample that a thread or task is loading."""
     executor = status[FIRST_SLOT : FIRST_SLOT + 2 * status[SLOTS]].tolist()
     pairs = zip(executor[::2], executor[1::2], strict=True)
     return sorted((position - 1, thread) for position, thread in pairs if position)

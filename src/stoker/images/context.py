@@ -70,7 +70,7 @@ def decode_rgb(data: bytes, box: tuple[int, int, int, int], reduction: int) -> N
 
 
 class _Entries(threading.local):
-    """For each `with` that this thread is inside: what it patched with, and the counts before."""
+    """A thread's record of each `with` that it is inside: its patches, and the counts before."""
 
     def __init__(self) -> None:
         self.stack: list[tuple[ModuleType, ImageCounts | None] | None] = []
@@ -83,7 +83,7 @@ _imageless: dict[object, int] = {}
 
 
 class FastImages:
-    """Inside `with`, this thread's calls to Pillow and torchvision take the fast path.
+    """The context in which this thread's calls to Pillow and torchvision take the fast path.
 
     It can be entered again, and by several threads. Other threads see no change.
     """

@@ -19,7 +19,7 @@ _LIBRARIES = frozenset({"PIL", "torch", "torchvision"})
 
 @dataclass
 class ImageCounts:
-    """Image work over some stretch of loading. An operation counts as its number of pixels."""
+    """The image work over some period of loading. An operation counts as its number of pixels."""
 
     fast: int = 0
     slow_lines: Counter[str] = field(default_factory=Counter)  # by "file:line: cause"
@@ -59,7 +59,7 @@ class ImageCounts:
 
 
 class _ThreadState(threading.local):
-    """`counts` is None unless this thread is on the fast path."""
+    """A thread's counts, which are None unless it is on the fast path."""
 
     counts: ImageCounts | None = None
     load_cached: Callable[[Any], None] | None = None  # loads an image file by way of `cache=`

@@ -29,6 +29,8 @@ class _Sample:
 
 
 class _ThreadState(threading.local):
+    """What a thread knows of the sample that it is loading."""
+
     def __init__(self) -> None:
         self.sample = _Sample()
 

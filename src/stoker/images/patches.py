@@ -14,7 +14,7 @@ from stoker.images.payoff import CALL_COST
 
 
 class Declined(NamedTuple):
-    """Returned by a fast function that leaves the call to the library."""
+    """What a fast function returns to leave the call to the library."""
 
     cause: str = ""
     pixels: int = 0

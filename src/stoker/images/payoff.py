@@ -16,7 +16,7 @@ MAX_PAUSE = 4096
 
 
 class Payoff:
-    """Pauses the path once it has cost more than it saved, for longer each time."""
+    """The balance that pauses the path once it has cost more than it saved, longer each time."""
 
     def __init__(self) -> None:
         self.paused_for = 0

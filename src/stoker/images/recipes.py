@@ -63,7 +63,7 @@ class Origin(Protocol):
 
 
 class Recipe:
-    """Stands where a Pillow image keeps its pixels. It has either a step or the pixels.
+    """What stands where a Pillow image keeps its pixels: either a step, or the pixels.
 
     Threads may share one, so `step` is always read before `pixels`, and cleared after it is set.
     """
@@ -276,7 +276,7 @@ PASS_ORDERS: tuple[PassOrder, ...] = (
 
 
 class Resize(NamedTuple):
-    """Two passes. Their order matters, since the first is rounded to 8 bits."""
+    """A resize in two passes. Their order matters, since the first is rounded to 8 bits."""
 
     source: Recipe
     filter: int

@@ -68,7 +68,7 @@ class Limits(NamedTuple):
     max_restarts: int
 
 
-class Report(NamedTuple):
+class FaultReport(NamedTuple):
     """What was seen of a fault, and its likely cause if the fork is not."""
 
     seen: str
@@ -83,7 +83,7 @@ class _Retry:
     """A fault whose task is being loaded again. The outcome decides what the user is told."""
 
     fault: Fault
-    report: Report
+    report: FaultReport
     suspects: set[Hashable] = field(default_factory=set)
     spawned: bool = False  # to find out whether the fork was the cause
     is_told: bool = False
@@ -146,7 +146,7 @@ class Supervisor:
         is_suspect = status.method == "fork" or self._is_from_fork_server(status)
         is_new = Cause.REFUSED not in self._history.not_the_forks_fault
         if refusal is not None and is_suspect and is_new and not status.would_replay:
-            report = Report(f"{status.name} raised {refusal.summary}")
+            report = FaultReport(f"{status.name} raised {refusal.summary}")
             self._recover(status, Cause.REFUSED, report)
             return False
         if retry is not None:
@@ -218,7 +218,7 @@ class Supervisor:
         beside = f", or one of {others} others in flight" if others > 0 else ""
         seen = f"{status.name} {death.ending} {status.where}{beside}.\n{stack}".rstrip()
         crashed = death.crashed and status.oldest_task is not None
-        report = Report(seen, death.cause)
+        report = FaultReport(seen, death.cause)
         self._on_fault("out-of-memory" if death.ending.endswith("memory") else "died", str(report))
         self._recover(status, Cause.CRASHED if crashed else Cause.KILLED, report)
 
@@ -248,11 +248,11 @@ class Supervisor:
             history.spawn_problem = history.spawn_problem or "it would share the connection too"
         # One worker can have what only it was meant to use. Anything else is safest where it is.
         self._connection_hazard = Hazard(int(is_private), shared, CONNECT_PER_WORKER)
-        self._recover(status, Cause.SHARED_CONNECTION, Report(f"In {status.name}, {shared}."))
+        self._recover(status, Cause.SHARED_CONNECTION, FaultReport(f"In {status.name}, {shared}."))
 
     def _handle_lost_machine(self, status: WorkerStatus, death: Death) -> None:
         """All the workers that one machine takes along cost one restart, and one warning."""
-        report = Report(f"{status.name} {death.ending}.", death.cause)
+        report = FaultReport(f"{status.name} {death.ending}.", death.cause)
         if death.fatal:
             raise RuntimeError(str(report))
         is_news = status.started > self._losses.get(death.lost_with, -math.inf)
@@ -266,17 +266,17 @@ class Supervisor:
             self._warnings.append(("restart", f"{report}\n{remedy} {_REPLACED}"))
         self._replace(status.id)
 
-    def _stall_report(self, status: WorkerStatus, *, suspended: bool = False) -> Report:
+    def _stall_report(self, status: WorkerStatus, *, suspended: bool = False) -> FaultReport:
         what = f"has made no progress for {status.stalled:.1f} s"
         if suspended or self._pool.is_suspended(status.id):
             advice = "It was stopped by a signal such as SIGSTOP. Find the program that sends it."
-            return Report(f"{status.name} {what} {status.where}.", advice)
+            return FaultReport(f"{status.name} {what} {status.where}.", advice)
         return self._stuck(status, what)
 
-    def _stuck(self, status: WorkerStatus, what: str) -> Report:
+    def _stuck(self, status: WorkerStatus, what: str) -> FaultReport:
         stack = self._pool.stack(status.id)
         seen = f"{status.name} {what} {status.where}.\n{reports.show_stack(stack)}".rstrip()
-        return Report(seen, reports.likely_cause(stack))
+        return FaultReport(seen, reports.likely_cause(stack))
 
     # A wait that cannot be proven. The worker lives until another process has shown it to be stuck:
     # a second fork must wait too, and a spawned worker must then load the batch first.
@@ -286,7 +286,9 @@ class Supervisor:
         if status.would_replay or not self._spec.audit:
             return
         if history.spawn_works and history.fork_problem == Cause.BLOCKED.value:
-            self._recover(status, Cause.BLOCKED, Report(f"{status.name} waits {status.where}."))
+            self._recover(
+                status, Cause.BLOCKED, FaultReport(f"{status.name} waits {status.where}.")
+            )
         elif not history.spawn_problem and history.trials < _MAX_TRIALS:
             is_under_way = any(self._pool.trial_method(each.id) for each in self._pool.statuses())
             if not is_under_way and status.oldest_task is not self._last_tried:
@@ -386,7 +388,7 @@ class Supervisor:
             may_work_in_process=(forked and status.in_native_code) or lacks_threads,
         )
 
-    def _recover(self, status: WorkerStatus, cause: Cause, report: Report) -> None:
+    def _recover(self, status: WorkerStatus, cause: Cause, report: FaultReport) -> None:
         fault = self._fault(status, cause)
         if status.task is not None and (now := self.pass_number(status.task.request)) > self._pass:
             self.start_epoch(now)
@@ -447,7 +449,9 @@ class Supervisor:
         if status.oldest_task is None and status.task is None:
             del self.retries[status.id]
 
-    def _amend(self, status: WorkerStatus, action: Action, fault: Fault, report: Report) -> None:
+    def _amend(
+        self, status: WorkerStatus, action: Action, fault: Fault, report: FaultReport
+    ) -> None:
         task = status.task or status.oldest_task
         assert task is not None
         if action is Action.READ_ONE_BY_ONE:

@@ -132,7 +132,7 @@ class _HostedWorker:
         self._next_report = 0.0
         self._next_memory_report = 0.0
         self._stopping = False
-        self._payload = worker_main.JobPayload(spec, start.env, node[1])
+        self._payload = worker_main.SpecPayload(spec, start.env, node[1])
         if start.env.cache is not None:
             start.env.cache.open()
         method = "fork" if sys.platform == "linux" else "spawn"

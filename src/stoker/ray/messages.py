@@ -17,7 +17,7 @@ PROGRESS_INTERVAL = 1.0  # between reports of a worker that makes progress: each
 
 
 class Start(NamedTuple):
-    """Start a worker. The pickled job comes along. Its last message is an Ended."""
+    """The call to start a worker, with the pickled fetch spec. Its last message is an Ended."""
 
     setup: WorkerSetup
     env: ProcessEnv
@@ -30,27 +30,27 @@ class Forward(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """Send the worker a signal."""
+    """The call to send the worker a signal."""
 
     name: str
 
 
 class SpareSigterm(NamedTuple):
-    """Set whether the worker outlives a SIGTERM, as it must if the script handles that."""
+    """The call to set whether the worker outlives a SIGTERM, as when the script handles that."""
 
     spares: bool
 
 
 class DumpStack(NamedTuple):
-    """Ask for the worker's stack. The answer is a Stack."""
+    """The request for the worker's stack. The answer is a Stack."""
 
 
 class Stop(NamedTuple):
-    """Ask the worker to exit."""
+    """The request that the worker exit."""
 
 
 class Kill(NamedTuple):
-    """Kill the worker."""
+    """The call to kill the worker."""
 
 
 # From the host.
@@ -67,7 +67,7 @@ class Started(NamedTuple):
 class Progress(NamedTuple):
     """A copy of the worker's status, with what the host has found out about it."""
 
-    status: bytes  # without the lanes that are not in use
+    status: bytes  # without the slots that are not in use
     moving: bool = False  # when that ends, the next check reports it
     deadlocked: bool = False
     suspended: bool = False

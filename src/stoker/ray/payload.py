@@ -1,6 +1,6 @@
 """What a worker on another machine gets instead of a fork.
 
-That is the job, as one pickle that holds everything by value, and the process's environment.
+That is the fetch spec, as one pickle that holds everything by value, and the process's environment.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ def self_contained(order: packing.Packed) -> packing.Packed:
 
 
 class _WithDefinitions:
-    """Unpickles to `value`, in a worker that can from then on send those definitions back."""
+    """A wrapper that unpickles to `value`, and lets that worker send those definitions back."""
 
     def __init__(self, definitions: dict[int, Any], value: Any) -> None:
         self._arguments = definitions, value
@@ -172,7 +172,7 @@ def _libraries(names: set[str]) -> list[str]:
 
 
 class ProcessEnv(NamedTuple):
-    """What a forked worker would inherit from the training process, apart from the job.
+    """What a forked worker would inherit from the training process, apart from the dataset.
 
     Environment variables are left out: they describe one machine, and may hold secrets.
     """

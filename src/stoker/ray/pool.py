@@ -18,7 +18,7 @@ _all_idle: weakref.WeakSet[IdleActors] = weakref.WeakSet()
 
 
 class IdleActors:
-    """Actors without a worker. Starting one takes seconds, so any loader may take them over."""
+    """The actors without a worker. Starting one takes seconds, so any loader may take them over."""
 
     def __init__(self) -> None:
         self._idle: list[Actor] = []
@@ -55,7 +55,7 @@ def _kill_all(idle: list[Actor]) -> None:
 
 
 class ActorPool:
-    """Starts one iterator's workers in Ray actors, and takes the actors back afterwards."""
+    """The Ray actors that run one iterator's workers, and that it gives back afterwards."""
 
     def __init__(self, spec: FetchSpec, idle: IdleActors) -> None:
         session.import_ray()

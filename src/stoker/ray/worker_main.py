@@ -34,8 +34,8 @@ class OpaqueMessage(NamedTuple):
     spans: Sequence[packing.Span] = ()
 
 
-class JobPayload(PickledSpec):
-    """The pickled job from the training process, with the environment to unpickle it in."""
+class SpecPayload(PickledSpec):
+    """The pickled fetch spec from the training process, with the environment to unpickle it in."""
 
     def __init__(self, data: Bytes, env: ProcessEnv, address: str) -> None:
         self._data = data
@@ -63,7 +63,7 @@ class _OpaqueChannel(Channel):
         super().post(message, file)
 
 
-def main(setup: WorkerSetup, channels: WorkerChannels, spec: JobPayload) -> None:
+def main(setup: WorkerSetup, channels: WorkerChannels, spec: SpecPayload) -> None:
     gc.freeze()  # Ray's objects must never be finalised here, where its threads are missing
     gc.enable()
     # Ray's handlers would turn every crash into an abort.

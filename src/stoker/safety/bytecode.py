@@ -42,7 +42,7 @@ _MAX_CHAIN = 8
 
 
 @dataclass
-class Reading:
+class CodeReading:
     """What one function does, as far as its bytecode shows."""
 
     chains: set[Chain] = field(default_factory=set)
@@ -70,7 +70,7 @@ def _computed(values: Iterable[_Value], chain: Chain | None = None) -> _Value:
 
 
 @functools.lru_cache(maxsize=1024)
-def read(code: types.CodeType) -> Reading:
+def read(code: types.CodeType) -> CodeReading:
     return _Interpreter(code).run()
 
 
@@ -107,14 +107,14 @@ class _Interpreter:
 
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
-        self._reading = Reading()
+        self._reading = CodeReading()
         self._stack: list[_Value] = []
         arguments = code.co_varnames[: code.co_argcount]
         self._locals = {name: _Value((name,), frozenset({name})) for name in arguments}
         self._compared: list[tuple[Chain, frozenset[str]]] = []
         self._has_branched = False
 
-    def run(self) -> Reading:
+    def run(self) -> CodeReading:
         reading = self._reading
         for instruction in dis.get_instructions(self._code):
             if instruction.opname not in _NO_EFFECT:

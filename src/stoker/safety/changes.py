@@ -58,7 +58,7 @@ class _Watched(NamedTuple):
 
 
 class DatasetSnapshot:
-    """Summaries of what loading reads from the dataset, collate_fn and globals, at one moment.
+    """A summary of what loading reads from the dataset, collate_fn and globals, at one moment.
 
     Of an object whose code cannot be followed, every attribute counts as read.
     """

@@ -14,7 +14,7 @@ _MAX_HOLD = 64
 
 
 class HillClimber:
-    """Grows while cores idle and growing helps. A step that does not help is taken back."""
+    """A count that grows while cores idle and growing helps. A useless step is taken back."""
 
     def __init__(
         self, start: int, most: int, cores: float, *, stride: int, shares_a_gil: bool = False

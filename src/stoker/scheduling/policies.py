@@ -18,7 +18,7 @@ _MAX_SPENT_ON_SENDING = 0.1
 
 
 class RoundRobin:
-    """schedule="batch": each batch goes whole to the worker that torch would give it to."""
+    """The policy of schedule="batch": each batch goes whole to the worker that torch picks."""
 
     def __init__(self) -> None:
         self._next_worker = 0
@@ -55,7 +55,7 @@ class RoundRobin:
 
 
 class SplitBatches:
-    """schedule="sample": whichever worker has room takes a part of the oldest unsent batch."""
+    """The policy of schedule="sample": any worker with room takes a part of the oldest batch."""
 
     def __init__(self, cores: float = math.inf, *, splits: bool = True) -> None:
         self._cores = cores

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 
 class StallClock:
+    """The clock of how long one activity has lasted, and of when a report is due."""
+
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._activity: object = None

@@ -14,6 +14,8 @@ _MAX_RUN = 0.5  # seconds, so that a wrong count does not last through a long ba
 
 
 class ThreadAutotuner:
+    """The chooser of the number of threads in one fetcher."""
+
     def __init__(self, first: int, cores: float) -> None:
         self._climber = HillClimber(1, MAX_THREADS, cores, stride=8, shares_a_gil=True)
         self._climber.reset_to(first)

@@ -15,6 +15,8 @@ _VERSION_2 = ""  # as /proc/self/cgroup names its controllers
 
 
 class Mount(NamedTuple):
+    """A mounted cgroup hierarchy."""
+
     controllers: list[str]
     group: PurePosixPath  # the one at its top, which in a container is the container's own
     folder: Path

@@ -53,6 +53,8 @@ def _quota() -> float:
 
 
 class IdleMeter:
+    """A meter of the cores that have been idle since its last reading."""
+
     def __init__(self) -> None:
         self._reading = 0.0, time.monotonic()
         self.since_last()

@@ -33,7 +33,7 @@ class ProcessLock:
 
 
 class ForkAware:
-    """Base of objects that must know of each fork, whoever calls it."""
+    """The base of objects that must know of each fork, whoever calls it."""
 
     def __init__(self) -> None:
         _install_hooks()

@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 
 class lazy_property(Generic[_T]):
-    """Before Python 3.12 functools.cached_property has a lock, which a fork can copy while held."""
+    """A cached property with no lock. Before Python 3.12, functools' has one that a fork copies."""
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute

@@ -124,7 +124,7 @@ def own_threads() -> list[int]:
 
 
 class ThreadTimes:
-    """Reads the seconds that a thread of this process has spent on a core, and waiting for one.
+    """A reader of the seconds that a thread of this process has run, and waited for a core.
 
     The second is 0 where the kernel does not count it. Off Linux, the first is the whole process's.
     """

@@ -31,7 +31,7 @@ _NO_MEMFD = (errno.ENOSYS, errno.EPERM, errno.EACCES)  # an emulated kernel, or 
 
 
 class SharedFile(ForkAware):
-    """Passed on by descriptor, and on Windows by a copy of its `handle`."""
+    """A file in memory, passed on by descriptor, and on Windows by a copy of its `handle`."""
 
     def __init__(self, descriptor: int, *others: int) -> None:
         """`others`: on Windows, the descriptor that keeps the file in being."""
@@ -66,7 +66,7 @@ class SharedFile(ForkAware):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For the arguments of a fresh interpreter."""
+        """For the arguments of a spawned worker."""
         if sys.platform == "win32":
             context.assert_spawning(self)
             child: Any = context.get_spawning_popen()

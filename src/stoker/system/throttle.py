@@ -1,4 +1,4 @@
-"""Keeps a recurring job within a share of the time."""
+"""Keeps a recurring task within a share of the time."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import time
 
 
 class Throttle:
-    """A timer that, after a job has run, waits until that was only `share` of the time."""
+    """A timer that, after a task has run, waits until that was only `share` of the time."""
 
     def __init__(self, share: float, free_seconds: float = 0.0) -> None:
-        """A job that takes no more than `free_seconds` is due again at once."""
+        """A task that takes no more than `free_seconds` is due again at once."""
         self._share = share
         self._free_seconds = free_seconds
         self._due_at = 0.0

@@ -11,6 +11,8 @@ from stoker.transport.slab import Bytes, Lease, Slab
 
 
 class _Region(NamedTuple):
+    """A range of the slab that has been handed out."""
+
     offset: int
     size: int
     address: int
@@ -18,7 +20,10 @@ class _Region(NamedTuple):
 
 
 class Arena:
-    """`obtain(size)` gives the batch's slab, once the batch may hold that many bytes."""
+    """The allocator of one batch's fields in its slab.
+
+    `obtain(size)` gives the batch's slab, once the batch may hold that many bytes.
+    """
 
     def __init__(self, obtain: Callable[[int], Slab]) -> None:
         self._obtain = obtain

@@ -13,6 +13,8 @@ from stoker.transport.slab import LEND_FROM, Bytes, Lease
 
 
 class Blocks:
+    """The large buffers of a pickle, kept apart in a shared file."""
+
     def __init__(self) -> None:
         self._file: SharedFile | None = None
         self._spans: list[Span] = []

@@ -1,4 +1,4 @@
-"""Classes and functions that a fresh worker received by value, and so cannot name in a pickle.
+"""Classes and functions that a spawned worker received by value, and so cannot name in a pickle.
 
 When one comes back inside a batch, it travels as a token, and the training process gets its own
 class again rather than a copy.

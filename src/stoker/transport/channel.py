@@ -35,7 +35,7 @@ Delivery = tuple[Any, SharedFile | None]
 
 
 class Channel(ForkAware):
-    """Never blocks, so a peer that is stopped, or dies in mid-message, cannot hold up this end."""
+    """One end of a socket for messages. It never blocks, so no peer can hold it up."""
 
     def __init__(self, endpoint: socket.socket) -> None:
         super().__init__()

@@ -29,11 +29,15 @@ _out_of_band: Callable[[Any], pickle.PickleBuffer] = pickle.PickleBuffer
 
 
 class Span(NamedTuple):
+    """A range of bytes in a slab."""
+
     offset: int
     size: int
 
 
 class Packed(NamedTuple):
+    """A value as it is sent: a pickle, and the spans of the slab that it refers to."""
+
     inline: bytes | None  # None: the pickle is the last span
     spans: Sequence[Span] = ()
 
@@ -70,6 +74,8 @@ def unpack(packed: Packed, contents: Sequence[Bytes] = ()) -> Any:
 
 
 class _Packer(pickle.Pickler):
+    """A pickler that leaves large tensors and arrays in the slab."""
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if is_plain(value):

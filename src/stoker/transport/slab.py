@@ -34,6 +34,8 @@ class Lease:
 
 
 class Slab:
+    """A reusable file in shared memory, which holds the large fields of one batch at a time."""
+
     def __init__(self, name: SlabId, file: SharedFile, reserved: int = 0) -> None:
         self.name = name
         self.file = file

@@ -157,7 +157,7 @@ class SlabPool(ForkAware):
                 # A kept loan has holes, which could not be filled without a risk of SIGBUS.
                 self.put(loan.slab, reusable=not loan.kept)
         self._loans = still_out
-        self._keep_free(self._most_in_flight + 2)
+        self._keep_free(self._max_in_flight + 2)
 
     def end_epoch(self) -> None:
         """Drop what bad moments have added, or the pool would creep up over the epochs.
@@ -166,7 +166,7 @@ class SlabPool(ForkAware):
         through the next fork.
         """
         self.reclaim()
-        self._keep_free(self._most_in_flight + (not self._loans) + self._saw_fork)
+        self._keep_free(self._max_in_flight + (not self._loans) + self._saw_fork)
         self._saw_fork = False
         self._widest_before, self._widest_now = self._widest_now, 0
 
@@ -175,7 +175,7 @@ class SlabPool(ForkAware):
         self._widest_now = max(self._widest_now, batches)
 
     @property
-    def _most_in_flight(self) -> int:
+    def _max_in_flight(self) -> int:
         return max(self.window, self._widest_now, self._widest_before)
 
     def _keep_free(self, most: int) -> None:

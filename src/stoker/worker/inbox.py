@@ -18,6 +18,8 @@ _NEW_BYTES_PER_SECOND = 1.5e9
 
 
 class Inbox:
+    """The worker's end of its channel."""
+
     def __init__(self, channel: Channel, status: memoryview) -> None:
         self._channel = channel
         self._status = status

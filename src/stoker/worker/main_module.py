@@ -1,4 +1,4 @@
-"""Whether a fresh interpreter may import the user's script again, and what it then finds there."""
+"""Whether a spawned worker may import the user's script again, and what it then finds there."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ importing = False  # true in a worker while it runs the script's top level
 
 
 class MainModule(NamedTuple):
+    """The user's script, as a spawned worker may import it."""
+
     how: dict[str, str]  # for multiprocessing.spawn.prepare
     definitions: frozenset[str]  # classes and functions that importing it defines
 

@@ -42,6 +42,8 @@ class Unpicklable(Exception):
 
 
 class _Written(NamedTuple):
+    """A pickled fetch spec in its files."""
+
     file: SharedFile
     size: int
     blocks: Blocks
@@ -159,7 +161,7 @@ class PickledSpec:
 
 
 class MemoryReader(io.RawIOBase):
-    """BytesIO would copy the whole payload first."""
+    """A file over a memoryview. BytesIO would copy the whole payload first."""
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
@@ -174,6 +176,8 @@ class MemoryReader(io.RawIOBase):
 
 
 class _Descriptor:
+    """A placeholder for a descriptor that is sent beside the pickle."""
+
     def __init__(self, place: int) -> None:
         self._place = place
 
@@ -182,7 +186,7 @@ class _Descriptor:
 
 
 class _Collector:
-    """Stands in for the starting process, to which shared tensors and locks hand descriptors."""
+    """A stand-in for the starting process, to which shared tensors and locks hand descriptors."""
 
     DupFd = _Descriptor
 
@@ -210,7 +214,7 @@ def _spawning(collector: Any) -> Iterator[None]:
 
 
 class _SpecPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle alone would unshare shared tensors and refuse multiprocessing's objects."""
+    """A cloudpickle that keeps shared tensors shared, and takes multiprocessing's objects."""
 
     dispatch_table: ClassVar[ChainMap[Any, Any]] = ChainMap(
         reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]

@@ -60,7 +60,7 @@ class Need(NamedTuple):
 
 
 class Created(NamedTuple):
-    """No slab was granted in time, so the worker made one. Its file comes along."""
+    """A slab that the worker made, as none was granted in time. Its file comes along."""
 
     slab: SlabId
 

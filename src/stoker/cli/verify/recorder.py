@@ -144,7 +144,7 @@ class Recorder:
 
 
 class _Epoch:
-    """In place of a loader's iterator, whose other attributes it passes on."""
+    """A recording wrapper of a loader's iterator, whose other attributes it passes on."""
 
     __slots__ = ("_given", "_loader", "_recorder", "_role", "_since", "batches")
 

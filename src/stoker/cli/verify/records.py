@@ -25,7 +25,7 @@ class Field(NamedTuple):
 
 
 class Digest(NamedTuple):
-    """In place of an array, once too much has been stored."""
+    """A hash that stands for an array, once too much has been stored."""
 
     sha256: str
 

@@ -164,7 +164,7 @@ class _TrainingProcess:
 
 
 class _Observer(observation.Observer):
-    """Turns what one loader reports into records."""
+    """The observer that turns what one loader reports into records."""
 
     measures_cache = True
 

@@ -50,7 +50,7 @@ def agent_here(folder: Folder) -> ProcessAgent:
 
 
 class ProcessAgent:
-    """Runs one process's profiling thread, and writes its records to the folder."""
+    """The doctor's agent in one process: it runs the profiling thread, and writes the records."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -151,7 +151,7 @@ class ProcessAgent:
 
 
 class MemoryMonitor:
-    """Reads a process's memory and threads, and the sizes of its dataset's containers."""
+    """The reader of a process's memory and threads, and of its dataset's containers' sizes."""
 
     def __init__(self, loader: str, pid: int, worker: int | None) -> None:
         self._who = loader, pid, worker

@@ -71,7 +71,7 @@ class ThreadClock:
 
 
 class LoaderProfiler:
-    """Profiles one loader's work in one process."""
+    """The profiler of one loader's work in one process."""
 
     def __init__(
         self, loader: str, pid: int, worker: int | None, number_stack: Callable[[list[Frame]], int]

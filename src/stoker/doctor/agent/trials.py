@@ -211,7 +211,7 @@ def _step(plan: TrialPlan) -> None:
 
 
 class SideEffect(BaseException):
-    """Stops a trial that would change something. It gets past the dataset's `except Exception`."""
+    """The signal that stops a trial before it changes something, past any `except Exception`."""
 
 
 def forbid_side_effects() -> None:

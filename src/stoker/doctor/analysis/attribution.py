@@ -60,7 +60,7 @@ class WorkUnit:
 
 @dataclass(frozen=True)
 class ThreadTime:
-    """Seconds of work, by what the thread was doing."""
+    """A thread's seconds of work, by what it was doing."""
 
     cpu: float
     queued: float

@@ -36,7 +36,7 @@ _STAGES = {
 
 
 class Hang(NamedTuple):
-    """Work that the loop was still waiting for when profiling ended."""
+    """A piece of work that the loop was still waiting for when profiling ended."""
 
     worker: int | None
     began: float

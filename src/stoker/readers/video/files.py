@@ -115,7 +115,7 @@ _being_opened: set[_Opening] = set()
 
 
 class OpenedAhead:
-    """Videos that are opened in the background, for the decoders that will need them."""
+    """The videos that are opened in the background, for the decoders that will need them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -30,7 +30,7 @@ _MAX_FRAMES_DECODED = 300
 
 
 class _File(NamedTuple):
-    """Equal for the same contents, whichever descriptor leads to them."""
+    """A file's identity, whichever descriptor leads to it."""
 
     device: int
     inode: int
