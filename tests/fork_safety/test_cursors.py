@@ -26,6 +26,7 @@ from tests.support.optional import optional
 from tests.support.processes import die, linux_only, worker_pids
 from tests.support.video import FRAMES, next_number, write_clip
 
+av = optional("av")
 cv2 = optional("cv2")
 
 pytestmark = linux_only
@@ -390,6 +391,17 @@ def test_a_cursor_that_is_not_certain_keeps_its_workers_and_is_caught_by_its_sam
         loader = DataLoader(kind(), 4, num_workers=2)
         list(loader)
     assert loader.stats().workers == 2
+
+
+def test_a_decoders_iterator_beside_labels_by_index_is_reported(tmp_path):
+    class Decodes(Cursor):
+        def __getitem__(self, index):
+            return next(self.source).to_ndarray(format="rgb24"), EVERYTHING[index]
+
+    with av.open(write_clip(tmp_path / "clip.mp4")) as container, warns_once("repeated", "source"):
+        list(
+            DataLoader(Decodes(container.decode(video=0)), 4, sampler=range(FRAMES), num_workers=2)
+        )
 
 
 def test_a_cursor_is_caught_when_no_code_can_be_read(monkeypatch):

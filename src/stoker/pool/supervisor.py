@@ -32,6 +32,7 @@ _BLAMES_FORK = re.compile(
     r"(?<![/\\_'\"-])\bfork(s|ed|ing)?\b(?![/\\_'\"]|\.\w)|CUDA.*initialization error",
     re.IGNORECASE,
 )
+_MAX_PATH_SHOWN = 60
 _MAX_TRIALS = 3  # for a loader, since a slow dataset would have each of its batches tried
 _IN_DATASET = (Phase.SAMPLE, Phase.GETITEMS)
 _REPLACED = (
@@ -230,7 +231,9 @@ class Supervisor:
         holder = (
             None if connection is None else discovery.holder_of(self._spec, connection.ends[inode])
         )
-        name = f"{connection or 'a connection'}" + (f" ({holder})" if holder else "")
+        name = f"{connection or 'a connection'}" + (
+            f" ({holder:.{_MAX_PATH_SHOWN}})" if holder else ""
+        )
         seen = f"the dataset reads from {name} that the training process opened"
         shared = f"{seen}, on which processes would take one another's answers"
         if status.would_replay or ConnectionUse.REQUEST_SENT in use:

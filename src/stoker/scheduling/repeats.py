@@ -170,9 +170,7 @@ def _is_regular(levels: _Levels) -> bool:
     steps = np.diff(levels)
     is_monotonic = (steps >= 0).all() or (steps <= 0).all()
     has_few_steps = len(np.unique(steps.astype(np.float32))) <= max(2, len(steps) // 4)
-    return bool(
-        is_monotonic or has_few_steps or np.median(np.abs(steps)) < _CLOSE * _spread(levels)
-    )
+    return bool(is_monotonic or has_few_steps)
 
 
 def _are_close(levels: _Levels, *, reads_records: bool) -> bool:
@@ -180,7 +178,8 @@ def _are_close(levels: _Levels, *, reads_records: bool) -> bool:
     if not (np.abs(levels) < 1e30).all():
         return False
     first, *others = levels
-    if not _is_regular(first):
+    is_smooth = np.median(np.abs(np.diff(first))) < _CLOSE * _spread(first)
+    if not (is_smooth or _is_regular(first)):
         return all(_move_together(first, other) for other in others)
     return reads_records and all(_differ_by_noise(first, other) for other in others)
 

@@ -14,6 +14,7 @@ import os
 import queue
 import re
 import stat
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -77,7 +78,9 @@ def certain(analysis: DatasetAnalysis) -> Iterator[Cursor]:
 def through_records(analysis: DatasetAnalysis) -> Iterator[Cursor]:
     """Wider than `certain`: also where the index has a say. A new copy would repeat records."""
     yield from certain(analysis)
-    yield from ((dataset, use) for dataset, use in _candidates(analysis) if _has_records(use))
+    for dataset, use in _candidates(analysis):
+        if _has_records(use) or _is_a_librarys_iterator(use.value):
+            yield dataset, use
 
 
 def suspicion(analysis: DatasetAnalysis) -> Suspicion:
@@ -224,6 +227,17 @@ def _has_records(use: AttributeUse) -> bool:
     if value is None:  # it is opened later
         return True
     return _is_handle(value) or is_a(value, QUEUES) or _draws_nothing(value, _MAX_WRAPPERS)
+
+
+def _is_a_librarys_iterator(value: Any) -> bool:
+    """Such as a video decoder's. Nothing tells that it draws no random number, but few do."""
+    if is_a(value, types.GeneratorType):
+        module = value.gi_frame.f_globals.get("__name__") if value.gi_frame else "__main__"
+        return graph.is_installed(types.SimpleNamespace(__module__=module))
+    kind = type(value)
+    is_pythons = graph.package_of(kind) in sys.stdlib_module_names
+    is_native = not isinstance(getattr(kind, "__next__", None), types.FunctionType)
+    return hasattr(kind, "__next__") and not is_pythons and (is_native or graph.is_installed(kind))
 
 
 def _draws_nothing(iterator: Any, depth: int) -> bool:
