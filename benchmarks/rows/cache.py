@@ -175,7 +175,7 @@ def volumes(bench: Bench) -> None:
     import monai.data  # noqa: F401 (before any fork, so that its memory is not the ranks')
 
     noise = np.random.default_rng(0).integers(0, 64, VOLUME, np.int16)
-    paths = [bench.folder / f"{number}.gz" for number in range(16)]
+    paths = [bench.folder / f"{number}.gz" for number in range(8)]
     data = gzip.compress(noise.tobytes(), 1)
     for path in paths:
         path.write_bytes(data)
@@ -188,7 +188,7 @@ def volumes(bench: Bench) -> None:
 
     def contender(make: Callable[[], Any]) -> Any:
         kind, dataset = make()
-        return epochs(kind, torch.utils.data.Subset(dataset, [*range(len(paths))] * 12), 4)
+        return epochs(kind, torch.utils.data.Subset(dataset, [*range(len(paths))] * 24), 4)
 
     runs = bench.compare({name: partial(contender, make) for name, make in makers.items()})
     for name in list(makers)[1:]:
