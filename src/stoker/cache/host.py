@@ -217,4 +217,4 @@ def forget() -> None:
     if old.listener is not None:
         old.listener.socket.close()
     if old.store is not None:
-        old.store.file.close()
+        old.store.close()

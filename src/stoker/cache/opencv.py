@@ -34,7 +34,7 @@ def _identify_file(cache: CacheSession, name: Any) -> Source | None:
             with open(name, "rb") as file:
                 content = files.content_key(file.read())
             if alias and _is_unchanged(name, before):
-                cache.put(alias, content)
+                cache.offer(alias, [content])
     except (OSError, TypeError, ValueError):
         return None  # OpenCV answers in its own way
     return content, functools.partial(_is_unchanged, name, before)

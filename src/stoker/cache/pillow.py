@@ -93,7 +93,7 @@ class Load:
             raise OSError("the file is being written")
         if found := self.cache.get(key):
             for alias in self._keys:
-                self.cache.put(alias, found)
+                self.cache.offer(alias, [found])
             return self._found(found)
         self._keys.append(key)
         return None
@@ -131,7 +131,7 @@ class Load:
             position = None if self._file.closed else self._file.tell()
             data = pickle.dumps((self.pixels_key, fields, info, position))
             for key in self._keys:
-                self.cache.put(key, data)
+                self.cache.offer(key, [data])
         return is_repeatable
 
     def decode(self) -> float:
@@ -266,7 +266,7 @@ def _make_header_hook(read_header: Any) -> Any:
         if _is_plain(fields) and not session.is_inner() and stamp == _stamp_of(self.fp):
             data = pickle.dumps((fields, self.fp.tell()))
             if len(data) <= MAX_HEADER_BYTES:
-                cache.put(key, data)
+                cache.offer(key, [data])
         return None
 
     return _open

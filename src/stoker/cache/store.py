@@ -113,6 +113,12 @@ class Store:
         self._header = _Header()  # as any thread last read it, so only a hint
         self._patience = MAX_LOCK_WAIT
         self._refused_below = 1 << 32
+        self._reopened: SharedFile | None = None  # for this process's lock. A fork closes it
+
+    def close(self) -> None:
+        self.file.close()
+        if self._reopened is not None:
+            self._reopened.close()
 
     def find(self, key: bytes) -> Entry | None:
         header = self._header
@@ -352,13 +358,23 @@ class Store:
 
         def _try_lock(self, byte: int) -> bool:
             try:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                self._set_lock(byte, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 return False
             return True
 
         def _unlock(self, byte: int) -> None:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
+            self._set_lock(byte, fcntl.LOCK_UN)
+
+        def _set_lock(self, byte: int, operation: int) -> None:
+            """A process loses what `lockf` gave it when any thread closes a copy of the file."""
+            if byte != _INDEX_LOCK or not on_linux_route():
+                fcntl.lockf(self._descriptor, operation, 1, byte)
+                return
+            if self._reopened is None or not self._reopened.is_open:
+                path = f"/proc/self/fd/{self._descriptor}"
+                self._reopened = SharedFile(os.open(path, os.O_RDWR))
+            fcntl.flock(self._reopened.descriptor, operation)
 
 
 def _tag(key: bytes) -> int:
