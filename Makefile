@@ -40,7 +40,7 @@ test-differential: $(VENV)/.dev
 .PHONY: test-images
 # IMAGES_FOLDER=path adds the files of a folder. native_checks.py names the tools that it needs.
 test-images: $(VENV)/.dev
-	IMAGES_CASES=$(or $(CASES),5000) $(BIN)/python -m pytest -q tests/images
+	IMAGES_CASES=$(or $(CASES),5000) $(BIN)/python -m pytest -q tests/images tests/cache/test_images.py
 	$(BIN)/python -m tests.images.native_checks
 
 $(VENV)/.demo $(VENV)/.dev: $(wildcard src/stoker/images/native/*)
