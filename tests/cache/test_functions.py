@@ -315,6 +315,12 @@ def test_a_function_that_draws_is_not_cached(make):
         assert_same(run(stoker.cached, cache="1M"), run(lambda function: function))
 
 
+def test_a_key_does_not_hide_the_draws_of_a_generator_that_the_function_names():
+    draw = stoker.cached(own_draws(), key=lambda: 0)
+    (first, second), counts = epoch(lambda: (draw(), draw()))
+    assert first != second and "draws random numbers" in counts.warnings[0]
+
+
 def test_under_threads_another_threads_draws_are_told_from_its_own():
     @stoker.cached
     def pure(index):

@@ -187,7 +187,7 @@ class _Attempt:
     def watching(self) -> Iterator[None]:
         """Notes whether the code inside draws from a generator."""
         fingerprint = self._cache.fingerprint
-        generators = [*_GLOBAL_GENERATORS, *self._call.generators()]
+        generators = [*_GLOBAL_GENERATORS, *self._state.keys.generators(self._call)]
         before = list(map(fingerprint, generators))
         provide = sample_rng.source.get()
 

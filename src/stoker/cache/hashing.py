@@ -22,7 +22,13 @@ import torch
 MAX_HASHED_BYTES = 256 << 20
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+GENERATORS = (
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    torch.Generator,
+)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Semaphore, synchronize.SemLock)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -134,7 +140,7 @@ class _Hasher(pickle.Pickler):
             return None
         if kind is set or kind is frozenset:
             return kind.__name__, *sorted(of_value(item).digest for item in value)
-        if issubclass(kind, _GENERATORS):
+        if issubclass(kind, GENERATORS):
             self.generators.append(value)
             return ("generator", value.get_state()) if issubclass(kind, torch.Generator) else None
         if issubclass(kind, torch.Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import random
 import re
 import stat
 from collections.abc import Callable, Iterator
@@ -47,10 +48,6 @@ class Call(NamedTuple):
     instance: Any
     readings: dict[str, Reading]
 
-    def generators(self) -> list[Any]:
-        hashes = self.arguments, *(reading.hash for reading in self.readings.values())
-        return [generator for each in hashes for generator in each.generators]
-
 
 class Keys:
     """The maker of keys for one function and one class of `self`, in one fetcher's epoch."""
@@ -64,6 +61,7 @@ class Keys:
         inputs = Inputs(function, owner)
         self._increments = inputs.increments
         self._inputs = inputs.variables if key is None else {}
+        self._outside_key = {} if key is None else inputs.variables
         self.code = hashing.of_value(inputs.code).digest
         self._large: dict[tuple[str, int], Reading] = {}
         self._has_checked_large = False
@@ -124,6 +122,16 @@ class Keys:
             self._large = {}
         self._large[place] = reading
 
+    def generators(self, call: Call) -> list[Any]:
+        """The random generators, other than the global ones, that the function may draw from."""
+        hashes = call.arguments, *(reading.hash for reading in call.readings.values())
+        found = [generator for each in hashes for generator in each.generators]
+        for source in self._outside_key.values():
+            value = source.read(call.instance)
+            held = getattr(value, "__dict__", {}).values() if value is call.instance else [value]
+            found += [each for each in held if _has_state(each)]
+        return found
+
     def key(self, call: Call) -> bytes:
         parts = []
         for label, reading in call.readings.items():
@@ -162,6 +170,10 @@ class Keys:
             elif not is_large:
                 changed.append(label)
         return changed
+
+
+def _has_state(value: Any) -> bool:
+    return issubclass(type(value), hashing.GENERATORS) and type(value) is not random.SystemRandom
 
 
 def _stamps(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -155,7 +155,8 @@ class _Pickler(pickle.Pickler):
             data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
             return _tensor, (data, value.dtype, tuple(value.shape), layout.stride())
         # What torch reduces a subclass to. Its own way would copy the storage three times.
-        if type(value) is torch.TypedStorage and (raw := torch_private.untyped(value)).nbytes():
+        if type(value) is torch.TypedStorage:
+            raw = torch_private.untyped(value)
             if raw.device.type != "cpu":
                 raise pickle.PicklingError(f"it holds a tensor on {raw.device}")
             whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(raw)
@@ -173,6 +174,8 @@ def _array(data: Any, dtype: str, shape: Any, strides: Any, is_writeable: bool) 
 
 
 def _untyped(data: Any) -> torch.UntypedStorage:
+    if not len(data):
+        return torch.UntypedStorage(0)
     return torch.from_numpy(np.frombuffer(data, np.uint8)).untyped_storage()
 
 
