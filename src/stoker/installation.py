@@ -11,10 +11,11 @@ from typing import Any
 
 import torch.utils.data
 
-from stoker import options, serving, subclasses
+from stoker import options, serving
 from stoker.compat import accelerate, lightning, patching, torch_private
 from stoker.errors import show
 from stoker.loader import DataLoader
+from stoker.serving import subclasses
 
 TorchLoader: Any = DataLoader.__base__
 
@@ -116,7 +117,8 @@ def _redirect_torchs_class() -> None:
     TorchLoader.__new__ = staticmethod(new)
     TorchLoader.__init_subclass__ = classmethod(init_subclass)
     # pickle finds a class by its name, and the old name is about to mean another.
-    TorchLoader.__module__, TorchLoader.__qualname__ = __name__, "TorchLoader"
+    TorchLoader.__module__ = __name__
+    TorchLoader.__qualname__ = "TorchLoader"
     setattr(DataLoader, "_stoker_options", _MadeOnDemand("_stoker_options"))  # noqa: B010
 
 

@@ -12,18 +12,20 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from stoker import options, serving, subclasses
+from stoker import options, serving
 from stoker.compat import accelerate, lightning, torch_private
 from stoker.engine import observation
 from stoker.fetch.spec import ErrorPolicy, Executor, FetchSpec, Threads
 from stoker.samplers import ranks
 from stoker.scheduling.uneven_ranks import UnevenRanks
+from stoker.serving import subclasses
 from stoker.stats import Stats
 from stoker.system import cores
 from stoker.system.lazy import lazy_property
 
 if TYPE_CHECKING:
     from stoker.engine.config import LoaderConfig
+    from stoker.engine.entry import Engine
     from stoker.engine.loader_state import LoaderState
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -76,7 +78,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     fast_images: bool
     cache: int | None
     uneven_ranks: UnevenRanks
-    # Private names have a prefix, since subclasses that were written for torch use the plain ones.
     # Private names have a prefix, since subclasses that were written for torch use the plain ones.
     _stoker_options: options.Options
     in_order = True  # for loaders that torch 2.4 or 2.5 made, and install() took over
@@ -200,11 +201,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return super().__len__()
 
     def _get_iterator(self) -> Any:
-        own = vars(self)
-        is_plain = type(self) is DataLoader and own.get("_stoker_options") is options.DEFAULTS
-        is_plain = is_plain and not (own["num_workers"] or observation.make_observer)
-        is_plain = is_plain and not (serving.exclusions or "_stoker_newer" in own)
-        if is_plain and (short := _engine().short_epochs.start(self)) is not None:
+        may_be_short = _may_use_short_epochs(self)
+        if may_be_short and (short := _engine().short_epochs.start(self)) is not None:
             return short
         options.check_dataset_kind(self.dataset, self._stoker_options)
         if (reason := serving.left_to_torch(self)) is not None:
@@ -220,7 +218,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._find_observer()
         iterator = _engine().LoaderIterator(self, self._stoker_config(), self._stoker_state)
         self._stoker_state.add_iterator(iterator)
-        if is_plain and not isinstance(self.dataset, IterableDataset):
+        if may_be_short and not isinstance(self.dataset, IterableDataset):
             _engine().short_epochs.note_usual_start(self.dataset)
         return iterator
 
@@ -230,7 +228,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             super().check_worker_number_rationality()
 
     def _stoker_config(self) -> LoaderConfig:
-        engine, extra = _engine(), self._stoker_options
+        engine = _engine()
+        extra = self._stoker_options
         observer = self._stoker_state.metrics.observer
         batched = self.batch_sampler is not None
         is_iterable = isinstance(self.dataset, IterableDataset)
@@ -299,7 +298,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             return {}
         config = self._stoker_config()
         saved = self._stoker_state.checkpointer.save(config, torch_private.length_told(self))
-        marked: dict[str, Any] = _engine().wrapped_state.mark(self, config, saved)
+        marked: dict[str, Any] = _engine().wrapped_state.flag_if_inexact(self, config, saved)
         return marked
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -379,7 +378,8 @@ class _Argument:
             return getattr(super(DataLoader, loader), self._name)
 
     def __set__(self, loader: Any, value: Any) -> None:
-        name, own = self._name, loader.__dict__
+        name = self._name
+        own = loader.__dict__
         if name == "num_workers" and type(value) is int and not value:
             own[name] = value
             return
@@ -401,23 +401,21 @@ for _name in ("num_workers", *options.Options._fields):
 
 
 @functools.cache
-def _engine() -> Any:
-    """What a loader needs in order to load. Importing stoker leaves it to the first loader.
+def _engine() -> type[Engine]:
+    """Importing stoker leaves the engine's import to the first loader."""
+    from stoker.engine.entry import Engine
 
-    It is imported whole, and before any fork, so that neither an epoch nor a worker pays for it.
-    """
-    from stoker.checkpoint.sampler_state import SamplerInfo
-    from stoker.engine import short_epochs, wrapped_state
-    from stoker.engine.config import LoaderConfig
-    from stoker.engine.iterator import LoaderIterator
-    from stoker.engine.loader_state import LoaderState
-    from stoker.engine.watchdog import stop_idle_thread
+    return Engine
 
-    needed = LoaderConfig, LoaderIterator, LoaderState, SamplerInfo, stop_idle_thread
-    return types.SimpleNamespace(
-        short_epochs=short_epochs,
-        wrapped_state=wrapped_state,
-        **{each.__name__: each for each in needed},
+
+def _may_use_short_epochs(loader: DataLoader[Any]) -> bool:
+    """Whether it has no workers, no argument of stoker's, and nothing that watches it."""
+    own = vars(loader)
+    return (
+        type(loader) is DataLoader
+        and own.get("_stoker_options") is options.DEFAULTS
+        and not (own["num_workers"] or "_stoker_newer" in own)
+        and not (observation.make_observer or serving.exclusions)
     )
 
 

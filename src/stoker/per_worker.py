@@ -76,7 +76,8 @@ class PerWorker(Dataset[Any]):
                 "PerWorker's factory must be a class or function that makes the dataset, as in "
                 f"PerWorker(MyDataset, path), but got {show(factory)}"
             )
-        copies, shape = PerThreadCopies(functools.partial(factory, *args, **kwargs)), None
+        copies = PerThreadCopies(functools.partial(factory, *args, **kwargs))
+        shape = None
         if isinstance(factory, type) and issubclass(factory, Dataset):
             is_iterable = issubclass(factory, IterableDataset)
         else:
@@ -134,5 +135,6 @@ class _PerWorkerStream(PerWorker, IterableDataset[Any]):
 
 def _make(kind: type[PerWorker], copies: PerThreadCopies, shape: _Shape | None) -> PerWorker:
     dataset = object.__new__(kind)
-    dataset._copies, dataset._shape = copies, shape
+    dataset._copies = copies
+    dataset._shape = shape
     return dataset

@@ -26,7 +26,8 @@ class SharedList(Sequence[_T_co]):
 
     def __init__(self, items: Iterable[_T_co]) -> None:
         file = SharedFile.create("list")
-        ends, pending = array.array("q", [0]), bytearray()
+        ends = array.array("q", [0])
+        pending = bytearray()
         for index, item in enumerate(items):
             try:
                 data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
@@ -46,7 +47,9 @@ class SharedList(Sequence[_T_co]):
         size = data_size + 8 * (length + 1)
         mapping = Mapping(file, size)
         mapping.prefault(size)
-        self._file, self._data_size, self._length = file, data_size, length
+        self._file = file
+        self._data_size = data_size
+        self._length = length
         self._block = Lease(mapping, 0, size).array().data.toreadonly()
         self._ends = self._block[data_size:].cast("B").cast("q")
 
@@ -80,7 +83,8 @@ class SharedList(Sequence[_T_co]):
 
 def _restore(block: SharedFile | bytes, data_size: int, length: int) -> SharedList[Any]:
     if isinstance(block, bytes):
-        data, block = block, SharedFile.create("list")
+        data = block
+        block = SharedFile.create("list")
         block.append(data)
     restored: SharedList[Any] = SharedList.__new__(SharedList)
     restored._attach(block, data_size, length)

@@ -78,3 +78,11 @@ def test_a_streams_state_that_lacks_its_position_is_warned_of():
     with warns_once("state_dict", "position"):
         resumed.load_state_dict(loader.state_dict())
         list(resumed)
+
+
+def test_a_loop_that_takes_a_first_batch_at_each_step_is_not_kept_at_the_checkpoint():
+    loader = DataLoader(Computed(size=400), 4, shuffle=True)
+    loader.load_state_dict(loader.state_dict())
+    with warns_once("same batch", "keep one iterator"):
+        batches = [tuple(next(iter(loader)).tolist()) for _ in range(6)]
+    assert len(set(batches)) == 5

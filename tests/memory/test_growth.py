@@ -12,7 +12,7 @@ import torch
 
 from stoker import DataLoader
 from stoker.engine import growth
-from stoker.scheduling.memory_growth import GrowthTracker, Reading
+from stoker.scheduling.memory_growth import GrowthTracker, MemoryReading
 from stoker.system import memory
 from tests.support.compare import assert_same
 from tests.support.datasets import Computed, Stream, with_draws
@@ -33,7 +33,7 @@ def simulate(size_after, batches=5000, workers=4, ranks=1, is_bounded=False, oth
         free = ROOM - ranks * sum(sizes.values()) - others(batch)
         least = min(least, free)
         left = batches - batch if is_bounded else math.inf
-        forecast = tracker.observe(Reading(batch, free, sizes, batch, left, 2 * workers))
+        forecast = tracker.observe(MemoryReading(batch, free, sizes, batch, left, 2 * workers))
         if forecast and forecast.is_near:
             forecasts.append((free, forecast))
             loaded = {

@@ -44,7 +44,7 @@ def test_what_a_fork_is_certain_to_do_again_is_not_forked_again(cause):
 
 
 def test_a_worker_is_not_replaced_if_that_would_repeat_records():
-    assert decisions(killed(would_replay=True)) == [Action.FAIL_REPLAY]
+    assert decisions(killed(would_repeat_records=True)) == [Action.FAIL_REPEATS]
 
 
 def test_a_batch_that_kills_twice_is_searched_sample_by_sample():

@@ -213,7 +213,8 @@ class _Attempt:
         return count <= MIN_REPEATED_CALLS or count % REPEAT_EVERY == 0
 
     def compare(self, second: Any) -> None:
-        first, other = self._encode(self.result), self._encode(second)
+        first = self._encode(self.result)
+        other = self._encode(second)
         if first is not None and first != other:
             # Results that were equal by chance are in the store, and must not be used.
             self._drew = self._state.is_off = True

@@ -32,7 +32,7 @@ _COUNTERS = (int, float, np.ndarray, torch.Tensor, sharedctypes.SynchronizedBase
 _UNKNOWN = Hash(b"", 0)
 
 
-class Reading(NamedTuple):
+class InputReading(NamedTuple):
     """An input's value at one moment."""
 
     value: Any
@@ -46,7 +46,7 @@ class Call(NamedTuple):
     arguments: Hash
     stamps: tuple[Any, ...] | None  # of the files that they name. None: one is being written
     instance: Any
-    readings: dict[str, Reading]
+    readings: dict[str, InputReading]
 
 
 class Keys:
@@ -63,7 +63,7 @@ class Keys:
         self._inputs = inputs.variables if key is None else {}
         self._outside_key = {} if key is None else inputs.variables
         self.code = hashing.of_value(inputs.code).digest
-        self._large: dict[tuple[str, int], Reading] = {}
+        self._large: dict[tuple[str, int], InputReading] = {}
         self._has_checked_large = False
         # What any process of the job has seen the function do to its inputs.
         self._counters = {label for label in self._inputs if self.is_marked("counter", label)}
@@ -98,22 +98,22 @@ class Keys:
         }
         return Call(arguments, _stamps(given), instance, readings)
 
-    def _read(self, source: Input, instance: Any, *, again: bool) -> Reading:
+    def _read(self, source: Input, instance: Any, *, again: bool) -> InputReading:
         value = source.read(instance)
         if type(value) in (type(None), bool, int, float):
-            return Reading(value, Hash(repr(value).encode(), 0))
+            return InputReading(value, Hash(repr(value).encode(), 0))
         place = source.label, id(value)
         if not again and (known := self._large.get(place)) is not None:
             return known
         try:
-            reading = Reading(value, hashing.of_value(value))
+            reading = InputReading(value, hashing.of_value(value))
         except Unhashable as error:
-            reading = Reading(value, _UNKNOWN, str(error))
+            reading = InputReading(value, _UNKNOWN, str(error))
         if not again and (reading.problem or reading.hash.size > MAX_REHASHED_BYTES):
             self._remember(place, reading)
         return reading
 
-    def _remember(self, place: tuple[str, int], reading: Reading) -> None:
+    def _remember(self, place: tuple[str, int], reading: InputReading) -> None:
         """It holds the value, so that its id passes to no other. Those of large values must go."""
         size = (
             sum(each.hash.size for each in self._large.values()) if reading.hash.size >> 16 else 0

@@ -50,7 +50,7 @@ class Effects(NamedTuple):
         image.im = core
 
 
-class Load:
+class CachedLoad:
     """One image file on its way from opened to loaded."""
 
     def __init__(self, cache: CacheSession, image: Any) -> None:
@@ -116,7 +116,8 @@ class Load:
 
     def end(self) -> bool:
         """Stores the effects. False: they cannot be repeated, so neither can the load."""
-        before, after = self._before, vars(self.image)
+        before = self._before
+        after = vars(self.image)
         fields = {n: v for n, v in _changes(before, after).items() if n not in (_CORE, "info")}
         old_info = before["info"]
         info = {n: v for n, v in after["info"].items() if n not in old_info or old_info[n] is not v}
@@ -181,7 +182,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_cacheable(image: Any) -> bool:
-    fields, kind = vars(image), type(image)
+    fields = vars(image)
+    kind = type(image)
     file = fields.get("fp")
     return (
         fields.get(_CORE) is None
@@ -212,7 +214,7 @@ def load_cached(image: Any) -> None:
     cache = session.current.get()
     if cache is None or not _is_cacheable(image) or _is_self_test():
         return
-    load = Load(cache, image)
+    load = CachedLoad(cache, image)
     try:
         effects = load.find_effects()
     except (OSError, EOFError):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from stoker.cache import files, session
-from stoker.cache.pillow import Effects, Load, uncached
+from stoker.cache.pillow import CachedLoad, Effects, uncached
 from stoker.cache.session import CacheSession
 from stoker.cache.store import Entry
 from stoker.images import _kernels, checks, deferred, pillow_ops, recipes
@@ -113,7 +113,8 @@ class _Cached:
         self._is_new = True
 
     def compute(self, recipe: Recipe, left: int, top: int, right: int, bottom: int) -> Pixels:
-        cache, inner = self._cache, self.inner
+        cache = self._cache
+        inner = self.inner
         is_new = self._is_new
         self._is_new = False
         if is_new and (inner is None or self._is_file):
@@ -133,7 +134,8 @@ class _Cached:
         return region
 
     def _read(self, recipe: Recipe, left: int, top: int, right: int, bottom: int) -> Pixels:
-        store, entry = self._cache.store, self.entry
+        store = self._cache.store
+        entry = self.entry
         assert store is not None and entry is not None
         depth = len(recipe.mode)
         stride = recipe.size[0] * depth
@@ -171,9 +173,10 @@ class _Reload(NamedTuple):
             return image.copy()
 
 
-def load_as_recipe(load: Load, effects: Effects | None) -> bool:
+def load_as_recipe(load: CachedLoad, effects: Effects | None) -> bool:
     """False: this image is not one for the fast path, and is as it was."""
-    image, cache = load.image, load.cache
+    image = load.image
+    cache = load.cache
     has_room = recipes.held.size <= recipes.MAX_HELD_BYTES
     if not (deferred.is_usual(image) and has_room and checks.ready("crop")):
         return False
@@ -197,7 +200,7 @@ def load_as_recipe(load: Load, effects: Effects | None) -> bool:
     return True
 
 
-def _decode(load: Load, effects: Effects | None) -> Recipe | None:
+def _decode(load: CachedLoad, effects: Effects | None) -> Recipe | None:
     """A recipe for the file. None: Pillow has loaded it, in a way that cannot be repeated."""
     image = load.image
     if effects is None:

@@ -42,7 +42,8 @@ def encode(value: Any) -> list[Buffer]:
     is_tensor = _is_bare(value) and value.dtype in _TORCH_DTYPES
     array = value.numpy() if is_tensor else value
     if type(array) is np.ndarray and _has_short_form(array):
-        kind, dtype = _TENSOR if is_tensor else _ARRAY, _DTYPE_NUMBERS[array.dtype.char]
+        kind = _TENSOR if is_tensor else _ARRAY
+        dtype = _DTYPE_NUMBERS[array.dtype.char]
         head = struct.pack(f"<3B{array.ndim}H", kind, dtype, array.ndim, *array.shape)
         return [head, array.tobytes()]
     pickler = _Pickler()

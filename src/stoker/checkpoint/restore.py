@@ -109,19 +109,20 @@ def _end_epoch(checkpoint: Checkpoint) -> None:
     checkpoint.sampler_start = replace(
         checkpoint.sampler_start, counters=counters, state_dicts={}, shuffled_lists={}
     )
-    checkpoint.epoch, checkpoint.batches, checkpoint.mid_epoch, checkpoint.had_last_batch = (
-        checkpoint.epoch + 1,
-        0,
-        None,
-        False,
-    )
-    checkpoint.base_seed, checkpoint.worker_states, checkpoint.next_worker = None, [], 0
+    checkpoint.epoch = checkpoint.epoch + 1
+    checkpoint.batches = 0
+    checkpoint.mid_epoch = None
+    checkpoint.had_last_batch = False
+    checkpoint.base_seed = None
+    checkpoint.worker_states = []
+    checkpoint.next_worker = 0
 
 
 def _check_order(
     checkpoint: Checkpoint, mid_epoch: SamplerPosition, now: LoaderSignature, sampler: SamplerInfo
 ) -> None:
-    then, shard_plan = checkpoint.signature, mid_epoch.shard_plan
+    then = checkpoint.signature
+    shard_plan = mid_epoch.shard_plan
     fix = (
         "Within an epoch, samples would be lost or repeated. Use the same setting until the "
         "epoch ends."
@@ -138,7 +139,7 @@ def _check_order(
         if getattr(then, name) != getattr(now, name):
             shown = "num_workers" if name == "workers" else name
             _refuse(shown, getattr(then, name), getattr(now, name), fix)
-    may_split = now.is_iterable or not sampler.is_known or sampler.split() is not None
+    may_split = now.is_iterable or not sampler.is_replayable or sampler.split() is not None
     if then.ranks != now.ranks and may_split:
         elastic = (
             "" if now.is_iterable else " With stoker.DistributedSampler the number may change."
@@ -165,7 +166,8 @@ def _to_other_rank(plan: ResumePlan, now: LoaderSignature) -> None:
             if name in checkpoint.initial_seeds
         }
 
-    checkpoint.rng_states, checkpoint.dataset_generators = common(checkpoint.rng_states), {}
+    checkpoint.rng_states = common(checkpoint.rng_states)
+    checkpoint.dataset_generators = {}
     checkpoint.sampler_start = replace(
         checkpoint.sampler_start, rng_states=common(checkpoint.sampler_start.rng_states)
     )
@@ -181,8 +183,11 @@ def _to_other_rank(plan: ResumePlan, now: LoaderSignature) -> None:
     if mid_epoch is None:
         reseed(checkpoint, now.rank)
     elif now.is_iterable:
-        plan.discard, checkpoint.batches, checkpoint.next_worker = checkpoint.batches, 0, 0
-        checkpoint.mid_epoch, checkpoint.worker_states = SamplerPosition(), []
+        plan.discard = checkpoint.batches
+        checkpoint.batches = 0
+        checkpoint.next_worker = 0
+        checkpoint.mid_epoch = SamplerPosition()
+        checkpoint.worker_states = []
         checkpoint.is_repeating = False
         plan.warnings.append(
             f"This state is rank {saved_rank}'s, so this rank's stream is fast-forwarded: "
@@ -191,16 +196,14 @@ def _to_other_rank(plan: ResumePlan, now: LoaderSignature) -> None:
         )
     else:
         _forget_pending(plan, mid_epoch)
-        mid_epoch.first_rng_states, mid_epoch.first_digest = (
-            common(mid_epoch.first_rng_states),
-            None,
-        )
+        mid_epoch.first_rng_states = common(mid_epoch.first_rng_states)
+        mid_epoch.first_digest = None
         if not now.by_sample:
             reseed(checkpoint, now.rank)
 
 
 def _forget_pending(plan: ResumePlan, mid_epoch: SamplerPosition) -> None:
-    oldest = mid_epoch.delivered
+    oldest = mid_epoch.first_pending
     if mid_epoch.requested - oldest != len(mid_epoch.pending):
         plan.warnings.append(
             "With in_order=False, a state does not tell which batches the other ranks have "
@@ -216,8 +219,10 @@ def _forget_pending(plan: ResumePlan, mid_epoch: SamplerPosition) -> None:
 def _reshard(
     plan: ResumePlan, shard_plan: ShardPlan, now: LoaderSignature, sampler: SamplerInfo
 ) -> None:
-    checkpoint, core = plan.checkpoint, sampler.core
-    then, mid_epoch = checkpoint.signature, checkpoint.mid_epoch
+    checkpoint = plan.checkpoint
+    core = sampler.core
+    then = checkpoint.signature
+    mid_epoch = checkpoint.mid_epoch
     assert mid_epoch is not None
     if (then.ranks, then.batch_size, then.drop_last) == (now.ranks, now.batch_size, now.drop_last):
         return
@@ -229,7 +234,8 @@ def _reshard(
 
 def reseed(checkpoint: Checkpoint, rank: int) -> None:
     """Workers cannot resume from where others were, and must not repeat the epoch's first draws."""
-    checkpoint.worker_states, checkpoint.next_worker = [], 0
+    checkpoint.worker_states = []
+    checkpoint.next_worker = 0
     if checkpoint.base_seed is not None:
         text = f"{checkpoint.base_seed}/{checkpoint.epoch}/{checkpoint.batches}/{rank}"
         checkpoint.base_seed = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")

@@ -87,7 +87,9 @@ class SamplerInfo:
             and type(core).__iter__.__module__.startswith("stoker.")
             and (not self.batches_core if core._gives_batches else by_key)
         )
-        self.is_known = self.is_iterable or self.can_reshard or (by_key and type(core) in _TORCHS)
+        self.is_replayable = (
+            self.is_iterable or self.can_reshard or (by_key and type(core) in _TORCHS)
+        )
         """It gives the same order again from the same seeds, however it is interrupted."""
 
     @property
@@ -116,7 +118,7 @@ class SamplerInfo:
         """The attributes in which a sampler with no state_dict reads on from pass to pass."""
         return [
             f"{type(member).__name__}.{name}"
-            for member in (() if self.is_known else self.chain)
+            for member in (() if self.is_replayable else self.chain)
             if not stateful.is_stateful(member)
             for name, value in _attributes(member).items()
             if isinstance(value, Iterator) and value not in self.chain and not _is_used_up(value)
@@ -124,7 +126,8 @@ class SamplerInfo:
 
     def all_keys(self) -> Sequence[Any] | None:
         """Every key that it can give, where that is known and cheap to send."""
-        core, kind = self.core, type(self.core)
+        core = self.core
+        kind = type(self.core)
         if kind in (data.RandomSampler, data.SequentialSampler):
             return range(len(core.data_source))
         if isinstance(core, RankSampler) and kind.__module__.startswith("stoker."):
@@ -148,7 +151,7 @@ class SamplerInfo:
 
     def generators(self, *, all_globals: bool = False) -> dict[str, Any]:
         found = rng_state.global_generators()
-        if self.is_known and not all_globals:
+        if self.is_replayable and not all_globals:
             shuffles = type(self.core) in _SHUFFLING and self.core.generator is None
             found = {_TORCH: found[_TORCH]} if shuffles or self.generator is None else {}
         if self.generator is not None:
@@ -185,7 +188,8 @@ class SamplerInfo:
         found = {}
         for depth, member in enumerate(self._counter_owners):
             if isinstance(member, RankSampler):
-                found[depth, "epoch"], found[depth, "seed"] = member._upcoming()[0], member.seed
+                found[depth, "epoch"] = member._upcoming()[0]
+                found[depth, "seed"] = member.seed
                 continue
             for name, value in _attributes(member).items():
                 if type(value) is int and (
@@ -196,7 +200,7 @@ class SamplerInfo:
 
     def _changes(self, depth: int, name: str, now: object) -> bool:
         """Whether a sampler with no state_dict changes this from pass to pass."""
-        if self.is_known or stateful.is_stateful(self.chain[depth]):
+        if self.is_replayable or stateful.is_stateful(self.chain[depth]):
             return False
         if self._baseline.setdefault((depth, name), now) != now:
             self._baseline[depth, name] = None
@@ -205,7 +209,7 @@ class SamplerInfo:
     def _shuffled_lists(self) -> dict[tuple[int, str], Any]:
         """Lists that a sampler shuffles in place."""
         found = {}
-        for depth, member in enumerate(() if self.is_known else self.chain):
+        for depth, member in enumerate(() if self.is_replayable else self.chain):
             for name, value in _attributes(member).items():
                 if type(value) in (list, np.ndarray) and self._changes(depth, name, _head(value)):
                     with contextlib.suppress(Exception):  # it may hold anything
@@ -234,7 +238,7 @@ class SamplerInfo:
         if self.is_plain:
             return SamplerStartState({}, {}, self.rng_states(), {})
         state_dicts = {}
-        for depth, member in enumerate(() if self.is_known else self.chain):
+        for depth, member in enumerate(() if self.is_replayable else self.chain):
             if not isinstance(member, RankSampler) and stateful.is_stateful(member):
                 with contextlib.suppress(Exception):  # many have no state before their first pass
                     state_dicts[depth] = copy_of(stateful.snapshot(member).own)

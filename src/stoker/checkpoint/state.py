@@ -56,8 +56,8 @@ class SamplerPosition:
     shard_plan: ShardPlan | None = None  # for one of stoker's samplers
 
     @property
-    def delivered(self) -> int:
-        """The batches before the oldest that is pending."""
+    def first_pending(self) -> int:
+        """The number of the oldest batch that the loop has yet to get."""
         return min(self.pending, default=self.requested)
 
 

@@ -13,9 +13,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from stoker import subclasses
 from stoker.doctor import locations
-from stoker.serving import TORCH_LOADER
+from stoker.serving import TORCH_LOADER, subclasses
 
 _MAX_FRAMES_SHOWN = 2
 

@@ -114,11 +114,12 @@ def _fetch(fetch: Original, fetcher: Any) -> Any:
     finally:
         for loader in filter(patching.inherits_stokers_state, combined.flattened):
             # Lightning trains on all that it fetches.
-            loader._stoker_state.checkpointer.forget_peek()
+            loader._stoker_state.checkpointer.cancel_reload()
 
 
 def _save(save: Original, loop: Any) -> Any:
-    saved, fetcher = save(loop), loop._data_fetcher
+    saved = save(loop)
+    fetcher = loop._data_fetcher
     if _STATES not in saved and _all_stokers(loop._combined_loader):
         _warn_of_lost_place("leaves the loader's state out of its checkpoint")
     elif held := getattr(loop, "_stoker_held", None):
@@ -149,10 +150,8 @@ def _is_stateful(loader: Any) -> bool:
 
 def _hold_back(load: Original, loop: Any) -> None:
     if loop._combined_loader_states_to_load and _all_stokers(loop._combined_loader):
-        loop._stoker_held, loop._combined_loader_states_to_load = (
-            loop._combined_loader_states_to_load,
-            [],
-        )
+        loop._stoker_held = loop._combined_loader_states_to_load
+        loop._combined_loader_states_to_load = []
         if not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):
             _count_saved_batch(loop.epoch_loop.batch_progress)
     else:
@@ -166,7 +165,8 @@ def _count_saved_batch(progress: Any) -> None:
 
 
 def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
-    fit_loop, combined = loop.trainer.fit_loop, fetcher.combined_loader
+    fit_loop = loop.trainer.fit_loop
+    combined = fetcher.combined_loader
     held = getattr(fit_loop, "_stoker_held", None)
     if not held:
         start(loop, fetcher)
@@ -175,7 +175,8 @@ def _start_epoch(start: Original, loop: Any, fetcher: Any) -> None:
         loop.batch_progress.reset_on_run()  # Lightning does so only if it knows the length
     if loop._num_ready_batches_reached():
         start(loop, fetcher)
-        fetcher.batches, fetcher.done = [], True  # it has only to end the epoch that it resumes
+        fetcher.batches = []
+        fetcher.done = True  # it has only to end the epoch that it resumes
         return
     done = loop.batch_progress.current.ready
     fit_loop._stoker_held = None

@@ -134,7 +134,8 @@ class _Watcher:
     """An import hook that calls back once a module has been imported."""
 
     def __init__(self, name: str, hook: Callable[[ModuleType], None]) -> None:
-        self._name, self._hook = name, hook
+        self._name = name
+        self._hook = hook
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -154,7 +155,8 @@ class _HookedLoader:
     """A module's loader that calls back after running it."""
 
     def __init__(self, loader: Any, hook: Callable[[ModuleType], None]) -> None:
-        self._loader, self._hook = loader, hook
+        self._loader = loader
+        self._hook = hook
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

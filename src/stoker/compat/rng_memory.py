@@ -19,7 +19,8 @@ _HEAD_SIZE = 16
 
 
 def python_bytes(generator: random.Random) -> bytes:
-    header, size = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    header = object.__basicsize__
+    size = random.Random.__mro__[1].__basicsize__
     return ctypes.string_at(id(generator) + header, size - header)
 
 

@@ -35,79 +35,80 @@ class BatchResult:
 
 def whole(result: Result, slab: Slab | None, earlier: BatchResult | None) -> BatchResult:
     """From one worker that has made all of it, perhaps out of the parts in `earlier`."""
-    made = BatchResult()
+    contents = BatchResult()
     if isinstance(result.outcome, Failure):
-        made.failure = result.outcome
+        contents.failure = result.outcome
     else:
-        made.packed = result.outcome
-    made.slab = slab
-    made.slab_is_reusable = result.slab is None or result.slab.reusable
-    made.samples = result.timing.samples
-    made.dropped = result.dropped if earlier is None else [*earlier.dropped, *result.dropped]
-    return made
+        contents.packed = result.outcome
+    contents.slab = slab
+    contents.slab_is_reusable = result.slab is None or result.slab.reusable
+    contents.samples = result.timing.samples
+    contents.dropped = result.dropped if earlier is None else [*earlier.dropped, *result.dropped]
+    return contents
 
 
-def unpack(made: BatchResult, slabs: SlabPool) -> None:
+def unpack(contents: BatchResult, slabs: SlabPool) -> None:
     """Make its value, whose large fields are on loan."""
-    packed, slab = made.packed, made.slab
+    packed = contents.packed
+    slab = contents.slab
     if packed is None:
         return
-    made.packed = None
+    contents.packed = None
     if slab is None or not packed.spans:
-        made.value = packing.unpack(packed)
+        contents.value = packing.unpack(packed)
         return
-    made.slab = None
-    made.lent = slabs.lend(slab, packed.spans, reusable=made.slab_is_reusable)
-    made.value = packing.unpack(packed, made.lent)
+    contents.slab = None
+    contents.lent = slabs.lend(slab, packed.spans, reusable=contents.slab_is_reusable)
+    contents.value = packing.unpack(packed, contents.lent)
 
 
-def release(made: BatchResult, slabs: SlabPool) -> None:
-    if made.slab is not None:
-        slabs.put(made.slab, reusable=made.slab_is_reusable)
-    made.slab = made.packed = made.value = made.staged = made.parts = None
-    made.lent = ()
+def release(contents: BatchResult, slabs: SlabPool) -> None:
+    if contents.slab is not None:
+        slabs.put(contents.slab, reusable=contents.slab_is_reusable)
+    contents.slab = contents.packed = contents.value = contents.staged = contents.parts = None
+    contents.lent = ()
 
 
-def join(made: BatchResult, request: BatchRequest, slabs: SlabPool) -> int | BatchRequest:
+def join(contents: BatchResult, request: BatchRequest, slabs: SlabPool) -> int | BatchRequest:
     """Join all the parts of a batch. Returns its bytes, or the request that one worker must finish.
 
     Under the default collate_fn the workers have written their rows into one slab. Any other
     collate_fn runs in a worker, on the gathered parts.
     """
-    results = [result for _, result in sorted((made.parts or {}).items())]
-    made.parts = None
+    results = [result for _, result in sorted((contents.parts or {}).items())]
+    contents.parts = None
     outcomes = [result.outcome for result in results]
     packed = [outcome for outcome in outcomes if isinstance(outcome, packing.Packed)]
-    made.dropped = [dropped for result in results for dropped in result.dropped]
-    made.failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
-    made.samples = sum(result.timing.samples for result in results)
+    contents.dropped = [dropped for result in results for dropped in result.dropped]
+    contents.failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
+    contents.samples = sum(result.timing.samples for result in results)
     size = sum(part.size for part in packed)
     try:
-        if made.failure is not None:
+        if contents.failure is not None:
             return size
-        if len(packed) < len(results) or len(made.dropped) >= len(request.keys):
+        if len(packed) < len(results) or len(contents.dropped) >= len(request.keys):
             raise parts.Irregular
-        if made.slab is None:
+        if contents.slab is None:
             return request._replace(gathered=packed)
-        return size + _assemble(made, made.slab, list(map(packing.unpack, packed)), slabs)
+        return size + _assemble(contents, contents.slab, list(map(packing.unpack, packed)), slabs)
     except parts.Irregular:
-        made.dropped = ()
+        contents.dropped = ()
         return request
     finally:
-        if made.slab is not None:
-            slabs.put(made.slab)
-            made.slab = None
+        if contents.slab is not None:
+            slabs.put(contents.slab)
+            contents.slab = None
 
 
-def _assemble(made: BatchResult, slab: Slab, loaded: list[parts.Part], slabs: SlabPool) -> int:
+def _assemble(contents: BatchResult, slab: Slab, loaded: list[parts.Part], slabs: SlabPool) -> int:
     """Returns the bytes of the rows."""
     spans = [column.span for column in parts.common_columns(loaded)]
     if spans and any(part.columns is None for part in loaded):
         raise parts.Irregular  # that part has not reserved its pages
-    contents = []
+    fields = []
     if spans:
         slab.reserved = max(slab.reserved, parts.extent(spans))
-        made.slab = None
-        contents = made.lent = slabs.lend(slab, spans, reusable=True)
-    made.value = parts.assemble(loaded, contents)
+        contents.slab = None
+        fields = contents.lent = slabs.lend(slab, spans, reusable=True)
+    contents.value = parts.assemble(loaded, fields)
     return sum(span.size for span in spans)

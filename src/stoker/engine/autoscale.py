@@ -56,7 +56,8 @@ class Autoscaler:
         self._scheduler.unavailable = self._pool.starting() | self._leaving
 
     def adjust(self) -> None:
-        pool, scheduler = self._pool, self._scheduler
+        pool = self._pool
+        scheduler = self._scheduler
         if done := [worker for worker in self._leaving if not scheduler.queues[worker]]:
             pool.remove(done)
             self._leaving.difference_update(done)

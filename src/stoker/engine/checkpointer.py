@@ -35,9 +35,10 @@ class Checkpointer:
     plan: ResumePlan | None = None  # until the next iter()
     has_loaded = False
     _outer: EpochProgress | None = None  # the epoch within which `progress` began
-    _stored: dict[str, Any] | None = None  # what was loaded, until it is certainly used up
+    _stored: dict[str, Any] | None = None  # what was loaded, until an epoch starts without it
     _counters_at_peek: dict[SamplerAttribute, int] | None = None
     _initial_seeds: dict[str, int] | None = None
+    _peek_sites: tuple[object, ...] = ()  # the lines that have taken a batch so, since the load
     _epochs_at_load = 0
     _seed_at_load = 0
     _peeks = 0
@@ -48,7 +49,7 @@ class Checkpointer:
         self.baseline: dict[Any, Any] = {}
         self._possible_peeks: list[EpochProgress] = []
 
-    # Following the epochs.
+    # Following the epochs. A peek is an iterator that gives one batch at most, and is no epoch.
 
     @property
     def was_reseeded(self) -> bool:
@@ -96,16 +97,25 @@ class Checkpointer:
             self._peeks += len(peeks) - len(self._possible_peeks)
         return self._peeks + len(self._possible_peeks)
 
-    # A look at one batch right after load_state_dict() must not use the checkpoint up.
+    # A peek right after load_state_dict() must not use the checkpoint up: iter() reloads it.
 
-    def note_peek(self, sampler: SamplerInfo) -> None:
-        """The first batch after a resume was taken by a bare next()."""
-        self._counters_at_peek = sampler.counters()
+    def keep_for_reload(self, sampler: SamplerInfo, call_site: object) -> None:
+        """The first batch after a resume was taken by a bare next(), perhaps only to look at it."""
+        if call_site not in self._peek_sites:
+            self._peek_sites = (*self._peek_sites, call_site)
+            self._counters_at_peek = sampler.counters()
+            return
+        warn(
+            "Since load_state_dict(), one line has twice taken a first batch with next(iter()). "
+            "The first time was taken for a look at the data, so both gave the same batch. From "
+            "now on each iter() starts a new epoch. To resume exactly, keep one iterator.",
+            "checkpoint",
+        )
 
-    def forget_peek(self) -> None:
+    def cancel_reload(self) -> None:
         self._counters_at_peek = None
 
-    def reload_after_peek(self, config: LoaderConfig, length_told: int | None) -> bool:
+    def reload(self, config: LoaderConfig, length_told: int | None) -> bool:
         """At iter(). Returns whether the checkpoint was loaded again."""
         at_peek = self._counters_at_peek
         self._counters_at_peek = None
@@ -117,7 +127,7 @@ class Checkpointer:
         return True
 
     @property
-    def was_peeked_at(self) -> bool:
+    def must_reload(self) -> bool:
         return self._counters_at_peek is not None
 
     # Saving.
@@ -128,8 +138,10 @@ class Checkpointer:
         """`epoch_is_over`: the loop will not ask for more, though it has not met the end."""
         if self.plan is not None and self._stored is not None:
             return copy.deepcopy(self._stored)
-        self.forget_peek()  # a loop that saves has trained on that batch
-        spec, sampler, progress = config.spec, config.sampler, self.progress
+        self.cancel_reload()  # a loop that saves has trained on that batch
+        spec = config.spec
+        sampler = config.sampler
+        progress = self.progress
         if progress is not None and not (epoch_is_over or progress.is_over):
             start = progress.indices.start
             under_way = progress
@@ -186,6 +198,7 @@ class Checkpointer:
         for message in plan.warnings + restore.caveats(plan.checkpoint, config.spec):
             warn(message, "checkpoint")
         self._load(config, plan, stored)
+        self._peek_sites = ()
         return plan.checkpoint
 
     def _fit(self, config: LoaderConfig, length_told: int | None, stored: Any) -> ResumePlan:
@@ -198,7 +211,8 @@ class Checkpointer:
         )
 
     def _load(self, config: LoaderConfig, plan: ResumePlan, stored: Mapping[str, Any]) -> None:
-        checkpoint, sampler = plan.checkpoint, config.sampler
+        checkpoint = plan.checkpoint
+        sampler = config.sampler
         start = checkpoint.sampler_start
         if checkpoint.mid_epoch is None:
             sampler.load_state_dicts(start.state_dicts)
@@ -264,9 +278,10 @@ def _fill_mid_epoch(checkpoint: Checkpoint, progress: EpochProgress, config: Loa
 
 
 def _has_nothing_left(checkpoint: Checkpoint, sampler: SamplerInfo) -> bool:
-    position, signature = checkpoint.mid_epoch, checkpoint.signature
+    position = checkpoint.mid_epoch
+    signature = checkpoint.signature
     if position is not None and position.shard_plan is not None:
-        return not sampler.has_batches_left(position.shard_plan, position.delivered)
+        return not sampler.has_batches_left(position.shard_plan, position.first_pending)
     if not signature.is_iterable:
         return checkpoint.batches == signature.sampler_length
     consumed = sum(state.stream.consumed for state in checkpoint.worker_states)

@@ -51,7 +51,8 @@ class LoaderConfig(NamedTuple):
 
     def signature(self, length_told: int | None) -> LoaderSignature:
         """`length_told` is what an IterableDataset last answered to len(loader)."""
-        spec, sampler = self.spec, self.sampler
+        spec = self.spec
+        sampler = self.sampler
         dataset = spec.dataset
         length = known_length(dataset, length_told) if spec.is_iterable else length_of(dataset)
         return LoaderSignature(

@@ -13,7 +13,7 @@ from stoker.fetch.spec import length_of
 from stoker.inspect import containers
 from stoker.inspect.containers import Container
 from stoker.pool.pool import WorkerPool
-from stoker.scheduling.memory_growth import Forecast, GrowthTracker, Reading
+from stoker.scheduling.memory_growth import Forecast, GrowthTracker, MemoryReading
 from stoker.system import cores, memory
 from stoker.system.throttle import Throttle
 
@@ -53,7 +53,8 @@ class GrowthMonitor:
 
     def check(self, progress: EpochProgress) -> None:
         """Between events, on the loop's thread."""
-        pool, now = self._pool, time.monotonic()
+        pool = self._pool
+        now = time.monotonic()
         free = memory.available()
         if free < (1 - _DROP) * self._free_when_measured:
             self._measure(now, free, progress)
@@ -68,7 +69,8 @@ class GrowthMonitor:
         self.due_at = now if pool.has_retiring else now + interval
 
     def _measure(self, now: float, free: int, progress: EpochProgress) -> None:
-        pool, config = self._pool, self._config
+        pool = self._pool
+        config = self._config
         workers = pool.working()
         found = {pid: memory.private_bytes(pid) for pid in workers}
         self._throttle.spent(time.monotonic() - now)
@@ -78,7 +80,7 @@ class GrowthMonitor:
         if not (config.persistent or config.spec.is_iterable):
             length = length_of(config.sampler.sampler)
         is_bounded = length is not None and length >= progress.batches
-        reading = Reading(
+        reading = MemoryReading(
             now,
             free,
             {pid: size for pid, size in found.items() if size is not None},
@@ -140,7 +142,7 @@ class GrowthMonitor:
         if copied and self._metrics.start_method == "fork":
             found = max(copied, key=lambda one: one.length)
             return (
-                f"Reading the {found.length:,} items of {found.path} writes to their reference "
+                f"MemoryReading the {found.length:,} items of {found.path} writes to their reference "
                 "counts, so each worker ends up with a copy. Use a stoker.SharedList, or an array."
             )
         if self.in_worker is None:

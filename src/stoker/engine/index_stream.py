@@ -40,7 +40,7 @@ class IndexStream:
         self._spec = config.spec
         self._sampler = config.sampler
         # Those of torch and stoker wait for nothing.
-        self._watchdog = None if config.sampler.is_known else watchdog
+        self._watchdog = None if config.sampler.is_replayable else watchdog
         self._iterator: Iterator[Any] = iter(())
         self._core_iterator: list[Iterator[Any]] = []  # under a BatchSampler, made lazily
         self._position = SamplerPosition()
@@ -77,7 +77,7 @@ class IndexStream:
         self.start = start
         self._is_resumed = True
         self._position = position = dataclasses.replace(saved, pending={}, ended=False)
-        self._iterator = self._watched(lambda: self._reopen(saved.delivered))
+        self._iterator = self._watched(lambda: self._reopen(saved.first_pending))
         if self._spec.is_iterable:
             position.pulled = saved.pulled
             return True
@@ -129,7 +129,9 @@ class IndexStream:
         return request
 
     def _reopen(self, delivered: int) -> Iterator[Any]:
-        sampler, position, start = self._sampler, self._position, self.start
+        sampler = self._sampler
+        position = self._position
+        start = self.start
         if position.shard_plan is not None:
             position.pulled = delivered
             rest: Iterator[Any] = sampler.core._resume(
@@ -155,10 +157,11 @@ class IndexStream:
 
     def _new_iterator(self, saved: stateful.SavedState | None = None) -> Iterator[Any]:
         sampler = self._sampler
-        if sampler.is_known:
+        if sampler.is_replayable:
             known: Iterator[Any] = iter(sampler.sampler)
             return known
-        core, made = sampler.core, self._core_iterator
+        core = sampler.core
+        made = self._core_iterator
 
         def open_core() -> Iterator[Any]:
             made[:] = [iter(core) if saved is None else stateful.reopen(core, saved, {})[0]]
@@ -235,7 +238,8 @@ class IndexStream:
 
     def _first_pull(self) -> Any:
         self._is_first_pull = False
-        sampler, position = self._sampler, self._position
+        sampler = self._sampler
+        position = self._position
         if position.first_rng_states is None:
             position.first_rng_states = sampler.rng_states()
             if not self._is_resumed:
@@ -290,7 +294,7 @@ class IndexStream:
     def state_dict(self, pending: Sequence[BatchRequest]) -> SamplerPosition:
         """`pending` are the requests that the loop has yet to get."""
         # A sampler of the user's may draw from a generator that the loop draws from too.
-        with_keys = not self._sampler.is_known
+        with_keys = not self._sampler.is_replayable
         position = dataclasses.replace(
             self._position, first_digest=self.first_digest, snapshot=None
         )
@@ -301,7 +305,7 @@ class IndexStream:
         # A snapshot is a batch behind, so that resuming always runs the start of __iter__. Under
         # on_error there is none, as the spare keys come from the batches before it too.
         for count, saved in self._snapshots if self._spec.on_error == "raise" else ():
-            if count < position.delivered:
+            if count < position.first_pending:
                 position.snapshot = (count, *saved)
         return position
 

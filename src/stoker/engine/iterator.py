@@ -114,7 +114,8 @@ class LoaderIterator(TorchAttributes):
                         raise StopIteration
                 self._count_batch()
                 if (transform := self._config.batch_transform) is not None:
-                    loaded, batch = batch, END
+                    loaded = batch
+                    batch = END
                     batch = _transformed(loaded, transform, self._metrics)
                 assert self._progress is not None
                 self._progress.commit()
@@ -137,26 +138,27 @@ class LoaderIterator(TorchAttributes):
     # Beginning an epoch: torch's random draws in torch's order, or a checkpoint's.
 
     def _start_epoch(self) -> None:
-        config, state = self._config, self._state
+        config = self._config
+        state = self._state
         checkpointer = state.checkpointer
         self._leave_epoch()
         self._yielded = self._yielded_offset = 0
         self._calls_noted = CALLS_NOTED
         self._counters_for_next_epoch = None
-        if checkpointer.was_peeked_at and checkpointer.reload_after_peek(config, self._length_told):
+        if checkpointer.must_reload and checkpointer.reload(config, self._length_told):
             self._drop_source()
         if config.spec.has_peers and config.spec.is_iterable:
             self._wrapper = uneven.wrapper_for(config, state)
         plan = checkpointer.plan
         self._is_resumed = plan is not None
-        undisturbed = checkpointer.count_epoch(config.sampler)
+        is_first_since_load = checkpointer.count_epoch(config.sampler)
         if plan is not None:
             state.epochs = plan.checkpoint.epoch
         if plan is not None and plan.checkpoint.mid_epoch is not None:
-            progress = self._resume_epoch(plan, undisturbed=undisturbed)
+            progress = self._resume_epoch(plan, is_first_since_load=is_first_since_load)
         else:
             # A script that seeds each epoch has just done what it would have done anyway.
-            if plan is not None and undisturbed and not checkpointer.was_reseeded:
+            if plan is not None and is_first_since_load and not checkpointer.was_reseeded:
                 config.sampler.set_rng_states(plan.checkpoint.rng_states)
             progress = self._begin_epoch(None if plan is None else plan.checkpoint)
         checkpointer.begin(progress)
@@ -187,15 +189,17 @@ class LoaderIterator(TorchAttributes):
         self._start_source(progress)
         return progress
 
-    def _resume_epoch(self, plan: ResumePlan, *, undisturbed: bool) -> EpochProgress:
-        """`undisturbed`: no other loader has drawn since the checkpoint was loaded."""
-        checkpoint, sampler = plan.checkpoint, self._config.sampler
+    def _resume_epoch(self, plan: ResumePlan, *, is_first_since_load: bool) -> EpochProgress:
+        """`is_first_since_load`: no loader has begun an epoch since load_state_dict()."""
+        checkpoint = plan.checkpoint
+        sampler = self._config.sampler
         saved = checkpoint.mid_epoch
         assert saved is not None and checkpoint.base_seed is not None
         self._base_seed = checkpoint.base_seed
         self._open_source(checkpoint.base_seed, checkpoint)
+        # Replaying the sampler moves the RNG states, so those that the loop is to have are set last.
         rng_states = sampler.rng_states(all_globals=True)
-        rng_states.update(checkpoint.rng_states if undisturbed else {})
+        rng_states.update(checkpoint.rng_states if is_first_since_load else {})
         counters = sampler.counters()
 
         indices = IndexStream(self._config, self._watchdog)
@@ -212,7 +216,7 @@ class LoaderIterator(TorchAttributes):
 
         # The next epoch follows at once only where state["epoch"] has said so.
         if shard_plan is not None:
-            if not sampler.has_batches_left(shard_plan, saved.delivered):
+            if not sampler.has_batches_left(shard_plan, saved.first_pending):
                 self._counters_for_next_epoch = {}
         elif checkpoint.had_last_batch:
             set_since = counters.items() - checkpoint.sampler_start.counters.items()
@@ -233,7 +237,8 @@ class LoaderIterator(TorchAttributes):
         return progress
 
     def _new_progress(self, indices: IndexStream, base_seed: int) -> EpochProgress:
-        config, state = self._config, self._state
+        config = self._config
+        state = self._state
         indices.seed = seeds.epoch_seed(base_seed, state.epochs, *config.ranks)
         if config.spec.has_peers and config.spec.audit:
             checks.check_split(config.sampler, state.warnings)
@@ -245,7 +250,8 @@ class LoaderIterator(TorchAttributes):
     # The source of batches.
 
     def _open_source(self, base_seed: int, checkpoint: Checkpoint | None) -> None:
-        config, state = self._config, self._state
+        config = self._config
+        state = self._state
         if config.spec.threads != 1 and config.spec.audit:
             thread_safety.refuse_shared_handles(DatasetAnalysis(config.spec))
         self._checkpoint = checkpoint
@@ -310,11 +316,12 @@ class LoaderIterator(TorchAttributes):
             if not self._config.sampler.is_plain and self._config.spec.audit:
                 indices = self._progress.indices
                 self._shuffle = checks.check_shuffle(self._config.sampler, indices, state)
-            if self._is_resumed and _is_bare_next(sys._getframe(2)):
-                state.checkpointer.note_peek(self._config.sampler)
+            if self._is_resumed and _is_bare_next(caller := sys._getframe(2)):
+                call_site = caller.f_code, caller.f_lasti
+                state.checkpointer.keep_for_reload(self._config.sampler, call_site)
         elif self._is_resumed:
             self._is_resumed = False
-            state.checkpointer.forget_peek()
+            state.checkpointer.cancel_reload()
         self._yielded += 1
         self._metrics.batches += 1
         if self._length_told is not None and self._yielded > self._length_told:
@@ -373,12 +380,14 @@ class LoaderIterator(TorchAttributes):
 
     def _end_epoch(self) -> bool:
         """Returns whether the next has begun, as it does after a checkpoint at the last batch."""
-        source, progress, config = self._source, self._progress, self._config
+        source = self._source
+        progress = self._progress
+        config = self._config
         assert source is not None and progress is not None
         progress.finished = True
         self._state.last_shuffle = self._shuffle
         if self._is_resumed:
-            self._state.checkpointer.forget_peek()
+            self._state.checkpointer.cancel_reload()
         self._leave_epoch()
         processes = source.processes
         seconds = time.monotonic() - self._epoch_began

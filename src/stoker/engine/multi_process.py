@@ -76,12 +76,13 @@ class MultiProcessIter:
         """The next batch, or END."""
         if self._closed:
             return self._after_close()
-        scheduler, stager = self._scheduler, self._stager
+        scheduler = self._scheduler
+        stager = self._stager
         if stager is not None:
             self._take_pool_back(stager)
         self._waiting_since = time.monotonic()
         if self._splitter is not None:
-            self._book_step(self._splitter)
+            self._record_step(self._splitter)
         if scheduler.has_ready:
             self._receive(waiting=False)
         while (batch := scheduler.pop_ready()) is None:
@@ -90,15 +91,15 @@ class MultiProcessIter:
                 return self._end_epoch()
             if not scheduler.has_ready:
                 self._receive(waiting=True)
-        made: BatchResult = batch.result
+        contents: BatchResult = batch.result
         try:
-            self._progress.offer(batch.request, batch.worker, made.worker_state)
+            self._progress.offer(batch.request, batch.worker, contents.worker_state)
             if stager is not None:
                 self._stage_batches([batch, *scheduler.next_ready(_STAGED_AHEAD)])
             self._dispatch(waiting=False)
-            return self._deliver(batch, made)
+            return self._deliver(batch, contents)
         finally:
-            assembly.release(made, self._pool.slabs)
+            assembly.release(contents, self._pool.slabs)
             if (
                 stager is not None
                 and not (self._closed or scheduler.has_ready)
@@ -120,7 +121,8 @@ class MultiProcessIter:
                 return
 
     def _send(self, *, waiting: bool) -> None:
-        pool, scheduler = self._pool, self._scheduler
+        pool = self._pool
+        scheduler = self._scheduler
         try:
             # The loop lets go of its previous batch just after it gets the next. If the last batch
             # of the window waits for that slab, one fewer has to be made.
@@ -140,11 +142,11 @@ class MultiProcessIter:
     def _submit(self, task: Task) -> None:
         batch = task.batch
         if task.request.part is not None:
-            made = batch.result = batch.result or BatchResult()
-            if made.slab is None and self._spec.collates_by_default:
+            contents = batch.result = batch.result or BatchResult()
+            if contents.slab is None and self._spec.collates_by_default:
                 self._pool.slabs.reclaim()
-                made.slab = self._pool.slabs.take() or Slab.create()
-            task.shared_slab = made.slab
+                contents.slab = self._pool.slabs.take() or Slab.create()
+            task.shared_slab = contents.slab
         try:
             self._pool.submit(task)
         except Exception as error:
@@ -198,7 +200,7 @@ class MultiProcessIter:
         if waiting and timeout and now - self._waiting_since >= timeout:
             if self._supervisor.check_timeout():
                 self._waiting_since = now
-            self._book_restarts()
+            self._record_restarts()
         if self._autoscaler is not None and not self._is_abandoning:
             self._autoscaler.clock(waiting=waiting)
             assert self._splitter is not None
@@ -218,13 +220,13 @@ class MultiProcessIter:
             supervisor.handle(event)
         elif supervisor.promotes(event):
             self._accept(event.worker, event.result)
-        self._book_restarts()
+        self._record_restarts()
 
     def _is_routine(self, result: Result) -> bool:
         return type(result.outcome) is Packed and not (result.dropped or self._supervisor.retries)
 
-    def _book_restarts(self) -> None:
-        if self._running.book_restarts():
+    def _record_restarts(self) -> None:
+        if self._running.record_restarts():
             self._waiting_since = time.monotonic()
 
     def _accept(self, worker: int, result: Result) -> None:
@@ -232,7 +234,8 @@ class MultiProcessIter:
         self._waiting_since = time.monotonic()
         slab, worker_state, pid = self._pool.accept(worker, result)
         task = scheduler.answered(worker)
-        batch, request = task.batch, task.request
+        batch = task.batch
+        request = task.request
         size = result.outcome.size if isinstance(result.outcome, Packed) else 0
         timing = result.timing._replace(samples=0) if request.gathered else result.timing
         key_at = int if self._spec.is_iterable else request.key_at
@@ -253,68 +256,68 @@ class MultiProcessIter:
         if result.stream is not None and result.stream.state_lacks_position:
             self._running.warnings.append(checks.STATE_WITHOUT_POSITION)
         if self._splitter is not None:
-            self._book_work(self._splitter, task, result, size)
+            self._record_work(self._splitter, task, result, size)
         if request.part is not None:
             self._accept_part(task, result)
             return
-        made = batch.result = assembly.whole(result, slab, batch.result)
-        made.worker_state = None if self._spec.by_sample else worker_state
+        contents = batch.result = assembly.whole(result, slab, batch.result)
+        contents.worker_state = None if self._spec.by_sample else worker_state
         if result.outcome is None or worker in self._consumed:
             # A replacement would answer from the start of a stream that has ended.
             if worker not in self._consumed and result.stream is not None:
                 self._consumed[worker] = result.stream.consumed
                 self._late_drops += result.dropped
-            assembly.release(made, self._pool.slabs)
+            assembly.release(contents, self._pool.slabs)
             scheduler.end_stream(batch)
         else:
             scheduler.finish(batch, size)
 
     def _accept_part(self, task: Task, result: Result) -> None:
         batch = task.batch
-        made: BatchResult = batch.result
+        contents: BatchResult = batch.result
         assert self._splitter is not None and task.request.part is not None
         self._splitter.splits &= result.outcome is not None  # its samples cannot be pickled
-        made.parts = {**(made.parts or {}), task.request.part.start: result}
+        contents.parts = {**(contents.parts or {}), task.request.part.start: result}
         if batch.done or batch.open_tasks or batch.positions_sent < len(batch.request.keys):
             return
-        joined = assembly.join(made, batch.request, self._pool.slabs)
+        joined = assembly.join(contents, batch.request, self._pool.slabs)
         if isinstance(joined, int):
             self._scheduler.finish(batch, joined)
         else:
             self._splitter.follow_up(batch, joined)
 
-    def _deliver(self, batch: Batch, made: BatchResult) -> Any:
-        if made.dropped:
-            self._errors.count(made.dropped, batch.request)
-        if made.failure is not None:
-            raise made.failure.rebuild()
-        self._metrics.samples += made.samples
+    def _deliver(self, batch: Batch, contents: BatchResult) -> Any:
+        if contents.dropped:
+            self._errors.count(contents.dropped, batch.request)
+        if contents.failure is not None:
+            raise contents.failure.rebuild()
+        self._metrics.samples += contents.samples
         if self._splitter is not None:
             self._left_at = time.monotonic()
             if self._autoscaler is not None:
                 self._autoscaler.autotuner.delivered()
-        if self._stager is not None and made.staged is not None:
-            return self._stager.finish(made.staged)
-        assembly.unpack(made, self._pool.slabs)
-        return made.value if self._stage is None else self._stage.run(made.value)
+        if self._stager is not None and contents.staged is not None:
+            return self._stager.finish(contents.staged)
+        assembly.unpack(contents, self._pool.slabs)
+        return contents.value if self._stage is None else self._stage.run(contents.value)
 
     # pin_memory and device=.
 
     def _stage_batches(self, batches: list[Batch]) -> None:
         assert self._stager is not None
         for batch in batches:
-            made = batch.result
-            if batch.ends_stream or made.failure is not None or made.staged is not None:
+            contents = batch.result
+            if batch.ends_stream or contents.failure is not None or contents.staged is not None:
                 continue
             try:
-                assembly.unpack(made, self._pool.slabs)
+                assembly.unpack(contents, self._pool.slabs)
             except Exception as error:  # belongs to this batch's turn
-                made.failure = Failure.capture(error, _HERE)
+                contents.failure = Failure.capture(error, _HERE)
             else:
-                incoming = Incoming(made.value, made.lent)
-                made.value = None
-                made.lent = ()
-                made.staged = self._stager.submit(incoming)
+                incoming = Incoming(contents.value, contents.lent)
+                contents.value = None
+                contents.lent = ()
+                contents.staged = self._stager.submit(incoming)
 
     def _receive_during_step(self, ready: set[int]) -> bool:
         """On the stager's thread. Anything but a good result is left for the loop's own."""
@@ -339,13 +342,13 @@ class MultiProcessIter:
 
     # Measurements for schedule="sample".
 
-    def _book_step(self, splitter: SplitBatches) -> None:
+    def _record_step(self, splitter: SplitBatches) -> None:
         if self._left_at is not None:
             splitter.stepped(self._waiting_since - self._left_at)
         if self._autoscaler is not None:
             self._autoscaler.clock(waiting=False, counts=self._left_at is not None)
 
-    def _book_work(self, splitter: SplitBatches, task: Task, result: Result, size: int) -> None:
+    def _record_work(self, splitter: SplitBatches, task: Task, result: Result, size: int) -> None:
         splitter.heard_from(task.worker)
         if task.samples and not task.request.gathered:
             splitter.worked(task.samples, result.seconds, 0 if task.request.part is None else size)
@@ -445,20 +448,23 @@ class MultiProcessIter:
     def _abort(self, error: BaseException) -> None:
         progress = self._progress
         has_delivered = progress.batches > 0 or progress.offered is not None
-        would_replay = has_delivered and (self._spec.is_iterable or self._pool.has_cursor)
+        would_repeat_records = has_delivered and (self._spec.is_iterable or self._pool.has_cursor)
         self._supervisor.retries.clear()  # the error tells of them
         self.close(f"it was ended by {type(error).__name__}: {error}".removesuffix(": "))
         if not isinstance(error, WorkersUnusable) or self._is_abandoning:
             return
-        if would_replay:
+        if would_repeat_records:
             raise RuntimeError(
                 f"{error}\nThe epoch cannot go on without repeating records. "
                 "Later epochs load without these workers."
             ) from None
-        self._indices.returned.extendleft(
-            reversed([b.request for b in progress.in_flight.values()])
-        )
-        progress.in_flight = {}
+        self._requeue_in_flight()
+
+    def _requeue_in_flight(self) -> None:
+        """For the source that takes this one's place."""
+        requests = [batch.request for batch in self._progress.in_flight.values()]
+        self._indices.returned.extendleft(reversed(requests))
+        self._progress.in_flight = {}
 
     def interrupt(self) -> None:
         """Safe from any thread or signal handler, while another call is under way."""

@@ -45,7 +45,8 @@ class ProgressBar:
 
     def _set_figures(self, at_most_every: float) -> None:
         metrics, (samples, waited, stepped) = self._metrics, self._start
-        samples, waited = metrics.samples - samples, metrics.waited - waited
+        samples = metrics.samples - samples
+        waited = metrics.waited - waited
         seconds = waited + metrics.step - stepped
         if metrics.step > stepped and seconds - self._shown >= at_most_every:
             self._shown = seconds
@@ -60,7 +61,8 @@ class ProgressBar:
 def _batches(config: LoaderConfig) -> int | None:
     if not config.spec.is_iterable:
         return length_of(config.sampler.sampler)
-    length, size = length_of(config.spec.dataset), config.sampler.batch_size or 1
+    length = length_of(config.spec.dataset)
+    size = config.sampler.batch_size or 1
     if length is None:
         return None
     return length // size if config.spec.drop_last else -(-length // size)

@@ -116,7 +116,8 @@ def _asks_again(code: CodeType, first: int, second: int) -> bool:
         start = max(found for found in (*place_of, *precalls) if found <= offset)
         return place_of[min(found for found in place_of if found >= start)]
 
-    start, goal = place_at(first), place_at(second)
+    start = place_at(first)
+    goal = place_at(second)
     reached: set[int] = set()
     waiting = [] if steps[start].opname.startswith(_HANDS_OVER) else [start + 1]
     while waiting:

@@ -165,7 +165,8 @@ class _Record:
 
     def look(self) -> None:
         """Called on the watchdog's thread, a few times a second."""
-        keys, position = self.loading, self.position
+        keys = self.loading
+        position = self.position
         if not self._is_under_way():
             watchdog.forget(self)
             if self._is_under_way():
@@ -175,7 +176,8 @@ class _Record:
         doing = None if keys is None else (self.earlier_epochs, self.batches, position)
         if clock.report_due(stalled := clock.observe(doing, time.monotonic())) and keys:
             phase = Phase.COLLATE if position == _IN_COLLATE else Phase.SAMPLE
-            activity, request = Activity(phase, 0, position), BatchRequest(keys, 0, 0)
+            activity = Activity(phase, 0, position)
+            request = BatchRequest(keys, 0, 0)
             where = reports.whereabouts(activity, request, is_iterable=False)
             warn(watchdog.loading_report(stalled, where, watchdog.frames_of(self.thread)), "stall")
 
@@ -197,7 +199,8 @@ class _Record:
             if "_collate" in own:  # the loader may have been given another since
                 spec = dataclasses.replace(config.spec, collate_fn=own["_collate"])
                 config = config._replace(spec=spec)
-            lock, keys = own.get("_lock"), own.get("_batches", iter(()))
+            lock = own.get("_lock")
+            keys = own.get("_batches", iter(()))
             for name in own.keys() - {"_lock"}:
                 del own[name]
             iterator.__class__ = LoaderIterator
@@ -209,7 +212,8 @@ class _Record:
             self._move_on(iterator, keys, state)
 
     def _move_on(self, iterator: Any, keys: Any, state: LoaderState) -> None:
-        progress, metrics = iterator._progress, state.metrics
+        progress = iterator._progress
+        metrics = state.metrics
         shuffled_from = None if self.rng_state is None else self.rng_state.numpy().tobytes()
         progress.indices.go_on_with(
             keys, shuffled_from, self.first_keys, self.batches, self.samples
@@ -305,7 +309,9 @@ _IS_ASYNC = object()
 
 
 def _load(iterator: Any, record: _Record, keys: list[int]) -> Any:
-    dataset, collate, loader = iterator._samples, iterator._collate, iterator._loader
+    dataset = iterator._samples
+    collate = iterator._collate
+    loader = iterator._loader
     if type(dataset) is TensorDataset and tensor_dataset.can_select(dataset, collate):
         batch = tensor_dataset.read_batch(dataset, keys, None)
         if batch is not None:
@@ -323,7 +329,8 @@ def _load(iterator: Any, record: _Record, keys: list[int]) -> Any:
         return collate(samples)
     except SAMPLE_ERRORS as error:
         loader_state(loader)
-        progress, spec = iterator._progress, iterator._config.spec
+        progress = iterator._progress
+        spec = iterator._config.spec
         progress.offer(progress.loading, 0, None)
         record.loading = None
         name_rank(error)

@@ -95,7 +95,8 @@ class SingleProcessIter:
             self._status[PHASE] = _IDLE
 
     def _open_stream(self, fetcher: IterableFetcher) -> None:
-        checkpoint, checkpointer = self._checkpoint, self._state.checkpointer
+        checkpoint = self._checkpoint
+        checkpointer = self._state.checkpointer
         saved = restore.worker_states(checkpoint, 0)
         if saved and checkpoint is not None and checkpoint.mid_epoch is not None:
             self._progress.worker_states = saved
@@ -120,7 +121,8 @@ class SingleProcessIter:
         request = self._indices.next_request()
         if request is None:
             return END
-        fetcher, status = self._fetcher, self._status
+        fetcher = self._fetcher
+        status = self._status
         status[TASK] += 1
         self._watchdog.watch(request)
         self._progress.loading = request
@@ -170,7 +172,8 @@ class SingleProcessIter:
 
     def _measure(self, request: BatchRequest, began: float, cpu_began: float | None) -> None:
         seconds = time.monotonic() - began
-        metrics, fetcher = self._metrics, self._fetcher
+        metrics = self._metrics
+        fetcher = self._fetcher
         metrics.samples += len(fetcher.keys)
         if fetcher.caching is not None:
             for message in metrics.add_cache_counts(fetcher.caching.session.take()):

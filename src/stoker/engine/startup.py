@@ -43,7 +43,8 @@ def start_workers(
     config: LoaderConfig, state: LoaderState, base_seed: int, checkpoint: Checkpoint | None
 ) -> RunningPool | None:
     """None if loading is to happen in the training process after all."""
-    spec, history = config.spec, state.start_history
+    spec = config.spec
+    history = state.start_history
     workers = config.workers
     if config.scales:
         if tensor_dataset.applies_to(spec):  # indexing a batch is quicker than asking for it
@@ -153,7 +154,8 @@ class RunningPool:
         base_seed: int,
         checkpoint: Checkpoint | None,
     ) -> None:
-        spec, history = config.spec, state.start_history
+        spec = config.spec
+        history = state.start_history
         self._config = config
         self._state = state
         self._start_policy = start_policy
@@ -232,9 +234,10 @@ class RunningPool:
                 "with. Call loader.close() after the change, so that new workers start.",
             )
 
-    def book_restarts(self) -> bool:
+    def record_restarts(self) -> bool:
         """Bring stats() up to date with what the supervisor has done. False if that is nothing."""
-        metrics, history = self._state.metrics, self._state.start_history
+        metrics = self._state.metrics
+        history = self._state.start_history
         restarts = self.supervisor.restarts
         self.supervisor.restarts = 0
         metrics.restarts += restarts

@@ -12,7 +12,7 @@ from stoker.fetch.spec import length_of
 _KEY = "inexact"  # so that the run that resumes is told too
 
 
-def mark(loader: Any, config: LoaderConfig, saved: dict[str, Any]) -> dict[str, Any]:
+def flag_if_inexact(loader: Any, config: LoaderConfig, saved: dict[str, Any]) -> dict[str, Any]:
     """Warns, once, if `saved` will not resume where the loop stands."""
     state = loader._stoker_state
     progress = state.checkpointer.progress

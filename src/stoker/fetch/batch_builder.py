@@ -46,15 +46,20 @@ class BatchBuilder:
         scope: AbstractContextManager[None],
     ) -> None:
         self._scope = scope
-        self._spec, self._context, self._request, self._read = spec, context, request, read
-        self._rows, self._times = rows, times
+        self._spec = spec
+        self._context = context
+        self._request = request
+        self._read = read
+        self._rows = rows
+        self._times = times
         # Threads share the generators, so seeding them for one sample would mean nothing.
         self._seeder = context.seeder if spec.threads == 1 else None
         self._samples: list[Any] = [_EMPTY] * len(request.keys)
         self._keys = list(request.keys)
         self._dropped: dict[tuple[int, int], Dropped] = {}
         # A row is tried at its position in each round from `_first` up to `_end`.
-        self._size, self._first = len(request.keys), 0
+        self._size = len(request.keys)
+        self._first = 0
         self._end = self._size * (spec.max_errors + 2 if spec.on_error == "replace" else 1)
 
     def run(self, executor: SampleExecutor | None) -> None:
@@ -63,7 +68,8 @@ class BatchBuilder:
         self._fill(rows_to_fill, executor)
         if request.part is None and all(sample is _EMPTY for sample in self._samples):
             # One replacement keeps the number of batches, which ranks must agree on.
-            self._first, self._end = self._size, self._size * (self._spec.max_errors + 2)
+            self._first = self._size
+            self._end = self._size * (self._spec.max_errors + 2)
             self._fill(rows_to_fill[-1:], executor)
 
     def _fill(self, rows_to_fill: range, executor: SampleExecutor | None) -> None:
@@ -78,7 +84,8 @@ class BatchBuilder:
 
     def loaded(self) -> tuple[list[Any], list[Any]]:
         present = [sample is not _EMPTY for sample in self._samples]
-        samples, self._samples = self._samples, []
+        samples = self._samples
+        self._samples = []
         return [*itertools.compress(self._keys, present)], [*itertools.compress(samples, present)]
 
     def dropped(self) -> list[Dropped]:
@@ -122,7 +129,8 @@ class BatchBuilder:
 
     def _begin(self, row: int, position: int, key: Any, slot: ThreadSlot | None) -> bool:
         """False if this attempt is known to kill a worker."""
-        request, status = self._request, self._context.status
+        request = self._request
+        status = self._context.status
         if status[STOP]:
             raise Stopped
         if request.skip_positions and position in request.skip_positions:

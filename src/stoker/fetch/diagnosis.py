@@ -80,7 +80,8 @@ def innermost_refused(value: Any, path: str, attempt: Callable[[Any], object]) -
     for _ in range(_MAX_DEPTH):
         for step, field in _fields(value, attributes=True):
             if id(field) not in seen and _raises(attempt, field):
-                value, path = field, path + step
+                value = field
+                path = path + step
                 seen.add(id(field))
                 break
         else:

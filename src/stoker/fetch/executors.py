@@ -75,7 +75,8 @@ class SampleExecutor:
         self, positions: range, load: Callable[[int, ThreadSlot], Any], identify: Identify
     ) -> None:
         """While the count is being tuned, a long batch goes in several runs."""
-        room, autotuner = len(positions), self._autotuner
+        room = len(positions)
+        autotuner = self._autotuner
         if autotuner is not None and self._status[MILLICORES]:
             autotuner.allow(self._status[MILLICORES] / 1000)
         while positions:
@@ -83,9 +84,11 @@ class SampleExecutor:
             size, count = (
                 (left, min(self._fixed, left)) if autotuner is None else autotuner.plan(left)
             )
-            run, positions = _Run(positions[:size], identify), positions[size:]
+            run = _Run(positions[:size], identify)
+            positions = positions[size:]
             self._open(count)
-            began, cpu_began = time.perf_counter(), time.process_time()
+            began = time.perf_counter()
+            cpu_began = time.process_time()
             self._status[SLOTS] = count
             try:
                 self._drive(run, count, load)
@@ -181,7 +184,8 @@ class ThreadExecutor(SampleExecutor):
         self._on_each(range(count), work)
 
     def close(self) -> None:
-        threads, self._threads = self._threads, []
+        threads = self._threads
+        self._threads = []
         while self._inboxes:
             self._inboxes.pop().put(None)
         for thread in () if self._busy else threads:  # a busy one may be stuck
@@ -257,7 +261,8 @@ class AsyncExecutor(SampleExecutor):
     def suspended_frames(self, position: int) -> list[Any]:
         """Where a sample awaits, outermost first. No thread's stack shows that."""
         task = next((task for slot, task in self._tasks if slot.position == position), None)
-        frames, step = [], None if task is None else task.get_coro()
+        frames = []
+        step = None if task is None else task.get_coro()
         while (frame := getattr(step, "cr_frame", None)) is not None:
             if getattr(step, "cr_running", False):
                 return []
@@ -266,7 +271,8 @@ class AsyncExecutor(SampleExecutor):
         return frames
 
     def close(self) -> None:
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         if thread is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
             if thread is not threading.current_thread():

@@ -119,7 +119,10 @@ class Fetcher:
         return Timing(began, collate_seconds, pack_seconds, len(self.keys), slowest, self.threads)
 
     def forget(self) -> None:
-        self.samples, self.keys, self.dropped, self._rows = [], (), [], None
+        self.samples = []
+        self.keys = ()
+        self.dropped = []
+        self._rows = None
 
     def close(self) -> None:
         """End any threads."""
@@ -199,7 +202,9 @@ def blame(error: BaseException, culprit: str, note: str) -> BaseException:
 
 
 def blame_sample(error: BaseException, spec: FetchSpec, key: Any) -> BaseException:
-    dataset, inner, aside = spec.dataset, key, ""
+    dataset = spec.dataset
+    inner = key
+    aside = ""
     with contextlib.suppress(Exception):
         while is_plain_subset(dataset):
             dataset, inner = dataset.dataset, dataset.indices[inner]

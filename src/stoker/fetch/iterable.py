@@ -67,12 +67,14 @@ class IterableFetcher(Fetcher):
         if self.caching is not None:
             self.caching.start_epoch()
         self.consumed = self._batches = 0
-        self._ended, self._spares = True, list[Any]()
+        self._ended = True
+        self._spares = list[Any]()
         self._status[PHASE] = Phase.OPENING_STREAM
         self._open(stateful.new_pass(self._spec.dataset))
 
     def _open(self, stream: Any) -> None:
-        self._stream, self._ended = stream, False
+        self._stream = stream
+        self._ended = False
         self.is_stateful = stateful.is_stateful(self._spec.dataset) or stateful.is_stateful(stream)
         self._snapshots = stateful.StateSaver(packing.pack)
         self._shufflers: dict[str, Any] = {}
@@ -100,13 +102,14 @@ class IterableFetcher(Fetcher):
 
     def resume(self, position: StreamPosition, rng_states: dict[str, Any]) -> None:
         """In place of start_epoch. `rng_states` are the generators' states at the checkpoint."""
-        dataset, snapshot, generators = (
-            self._spec.dataset,
-            position.snapshot,
-            self._context.generators,
-        )
-        self.consumed, self._ended, self.may_be_spent = 0, True, True
-        self._status[PHASE], self._spares = Phase.OPENING_STREAM, []
+        dataset = self._spec.dataset
+        snapshot = position.snapshot
+        generators = self._context.generators
+        self.consumed = 0
+        self._ended = True
+        self.may_be_spent = True
+        self._status[PHASE] = Phase.OPENING_STREAM
+        self._spares = []
         if snapshot is not None and snapshot.consumed is not None:
             rng_state.set_states(generators(), {**position.rng_states, **snapshot.shufflers})
             stream, its_own = stateful.reopen(dataset, packing.unpack(snapshot.saved), generators())
@@ -188,7 +191,8 @@ class IterableFetcher(Fetcher):
             raise EndOfStream
         wanted = size if self._spec.on_error == "replace" else 1
         spares = itertools.islice(itertools.cycle(self._spares), wanted)
-        self.samples, self._rows = list(map(copy.deepcopy, spares)), None
+        self.samples = list(map(copy.deepcopy, spares))
+        self._rows = None
         self.keys = [self.consumed] * wanted
 
     def _identify(self, request: BatchRequest) -> tuple[int, ...]:
@@ -202,11 +206,16 @@ class IterableFetcher(Fetcher):
         return len(self.dropped) if self._spec.on_error == "skip" else 0
 
     def _read(self, size: int) -> None:
-        status, samples, rows = self._status, self.samples, self._make_rows(size)
+        status = self._status
+        samples = self.samples
+        rows = self._make_rows(size)
         keys = self.keys = list[int]()
-        status[POSITION], status[PHASE] = self.consumed, Phase.SAMPLE
-        take, take_first = self.stopwatch.timed(next), self.stopwatch.timed(self._take_first)
-        wanted, has_peers = size, self._spec.has_peers
+        status[POSITION] = self.consumed
+        status[PHASE] = Phase.SAMPLE
+        take = self.stopwatch.timed(next)
+        take_first = self.stopwatch.timed(self._take_first)
+        wanted = size
+        has_peers = self._spec.has_peers
         while len(samples) < wanted and not self._ended:
             key = status[POSITION] = self.consumed
             if status[STOP]:

@@ -67,7 +67,7 @@ class MapFetcher(Fetcher):
         self._by_batch = reads_whole_batches(self._spec)
         self._read = self._sample_reader()
         needs_more = self._by_batch or self._executor or self._spec.caps_native_threads
-        self._is_plain = self._spec.on_error == "raise" and not needs_more
+        self._needs_no_builder = self._spec.on_error == "raise" and not needs_more
         # Asked of the type, since a wrapper may forward attributes but change the samples.
         self._offer = _defined_for(self._spec.dataset, "_stoker_read_into")
 
@@ -95,7 +95,7 @@ class MapFetcher(Fetcher):
         return Fetcher.fetch(self, request)
 
     def _fetch(self, request: BatchRequest) -> Any:
-        if self._is_plain and request.part is None and not request.gathered:
+        if self._needs_no_builder and request.part is None and not request.gathered:
             try:
                 has_rows = self._context.allocate and self._make_rows(len(request.keys))
                 read = (has_rows and self._row_writer()) or self._read
@@ -168,7 +168,8 @@ class MapFetcher(Fetcher):
         load()
 
     def _load_each(self, request: BatchRequest) -> None:
-        seeder, read = self._context.seeder, self._read
+        seeder = self._context.seeder
+        read = self._read
         while True:
             self.samples = []
             self.dropped = []
@@ -194,7 +195,7 @@ class MapFetcher(Fetcher):
 
     def _become_async(self) -> None:
         self.close()
-        self._is_plain = False
+        self._needs_no_builder = False
         first = self._context.first_threads
         loops = self._context.event_loops or EventLoops()
         self._executor = AsyncExecutor(self._status, self._spec, first, loops)
@@ -209,11 +210,14 @@ class MapFetcher(Fetcher):
 
     def _load_plainly(self, request: BatchRequest, read: Read) -> None:
         """The hot loop."""
-        status, samples, rows = self._status, self.samples, self._rows
+        status = self._status
+        samples = self.samples
+        rows = self._rows
         first = 0 if request.part is None else request.part.start
         keys = self.keys = request.keys[first : request.part.stop] if request.part else request.keys
         append = samples.append
-        status[POSITION], status[PHASE] = first, Phase.SAMPLE
+        status[POSITION] = first
+        status[PHASE] = Phase.SAMPLE
         for position, key in enumerate(keys, first):
             status[POSITION] = position
             if status[STOP]:
@@ -243,7 +247,8 @@ class MapFetcher(Fetcher):
             self.stopwatch.times,
             self._scope,
         )
-        self._status[POSITION], self._status[PHASE] = first, Phase.SAMPLE
+        self._status[POSITION] = first
+        self._status[PHASE] = Phase.SAMPLE
         if self._spec.threads != 1:
             self._seed_all(request, seeds.sample_number(request.offset + first))
         try:

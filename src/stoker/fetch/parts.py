@@ -46,7 +46,8 @@ class _Row:
     __slots__ = ("column", "row")
 
     def __init__(self, column: int, row: int) -> None:
-        self.column, self.row = column, row
+        self.column = column
+        self.row = row
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Row, (self.column, self.row)
@@ -80,7 +81,9 @@ class PartWriter:
     """The `RowWriter` for a part of a batch, whose slab other workers write to as well."""
 
     def __init__(self, batch_size: int, part: range, open_batch: OpenBatch) -> None:
-        self._batch_size, self._part, self._open_batch = batch_size, part, open_batch
+        self._batch_size = batch_size
+        self._part = part
+        self._open_batch = open_batch
         self.columns: tuple[Column, ...] | None = None
         self._targets: dict[Path, tuple[int, torch.Tensor]] = {}
 

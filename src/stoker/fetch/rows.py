@@ -134,7 +134,8 @@ class InPlaceCollator:
     def add(self, samples: list[Any], index: int, row: int) -> bool:
         with self._allocating:
             self._rows_begun = max(self._rows_begun, row + 1)
-            loan, self._loan = self._loan, None
+            loan = self._loan
+            self._loan = None
             if loan is not None and loan.row != row:
                 self._end_loan(loan)
                 loan = None
@@ -265,7 +266,8 @@ class InPlaceCollator:
         """Small arrays in one call, where torch would make a tensor of each."""
         first = arrays[0]
         if set(map(type, arrays)) == {np.ndarray} and first.ndim and first.nbytes < _MIN_ROW:
-            dtype, forms = packing.TORCH_TYPES.get(first.dtype), set(map(_FORM, arrays))
+            dtype = packing.TORCH_TYPES.get(first.dtype)
+            forms = set(map(_FORM, arrays))
             if dtype is not None and len(forms) == 1 and first.size and first.flags.c_contiguous:
                 out = empty(self._allocate, (len(arrays), *first.shape), dtype)
                 np.concatenate(arrays, out=out.numpy().reshape(-1, *first.shape[1:]))
@@ -290,7 +292,8 @@ class InPlaceCollator:
         ):
             out = empty(self._allocate, (len(tensors), *first.shape), first.dtype)
             return torch.stack(tensors, out=out)  # type: ignore[arg-type]
-        start, step = column.data_ptr(), first.nbytes
+        start = column.data_ptr()
+        step = first.nbytes
         for row, tensor in enumerate(tensors):
             if tensor.data_ptr() != start + row * step:
                 column[row].copy_(tensor)

@@ -99,7 +99,8 @@ class Seeder:
         for reseed in self._active:
             reseed(seed)
         if self._to_watch:
-            self._fingerprints, self._sample_began = self._take_fingerprints(), time.thread_time()
+            self._fingerprints = self._take_fingerprints()
+            self._sample_began = time.thread_time()
 
     def after_sample(self) -> None:
         if self._to_watch:
@@ -113,7 +114,8 @@ class Seeder:
                 self._fingerprints = self._take_fingerprints()
 
     def went_unseeded(self) -> bool:
-        look_again, self._look_again = self._look_again, None
+        look_again = self._look_again
+        self._look_again = None
         late = {n: g for n, g in (look_again or dict)().items() if n not in self._generators}
         self._generators.update(late)
         self._all.update({name: _reseeder(name, found) for name, found in late.items()})

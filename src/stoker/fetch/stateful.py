@@ -76,12 +76,11 @@ def reopen(
     """
     before = rng_state.fingerprints(generators)
     load(source, saved.own)
-    its_own, before = rng_state.moved(generators, before), rng_state.fingerprints(generators)
+    its_own = rng_state.moved(generators, before)
+    before = rng_state.fingerprints(generators)
     iterator: Iterator[Any] = iter(source)
-    its_own, before = (
-        its_own - rng_state.moved(generators, before),
-        rng_state.fingerprints(generators),
-    )
+    its_own = its_own - rng_state.moved(generators, before)
+    before = rng_state.fingerprints(generators)
     load(iterator, saved.iterator)
     return iterator, its_own | rng_state.moved(generators, before)
 

@@ -49,7 +49,8 @@ def read_batch(
     """The collated batch, or None if only reading sample by sample gives torch's outcome."""
     positions = _as_positions(keys)
     while positions is not None and isinstance(dataset, Subset):
-        positions, dataset = _look_up(dataset.indices, positions), dataset.dataset
+        positions = _look_up(dataset.indices, positions)
+        dataset = dataset.dataset
     if positions is None or not all(map(_stacks_as_it_selects, dataset.tensors)):
         return None
     try:

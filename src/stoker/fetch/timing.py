@@ -10,7 +10,8 @@ from stoker.fetch.worker_status import POSITION
 
 SampleTimes = list[tuple[float, int]]  # seconds and position
 
-_COST_PER_SAMPLE, _COST_PER_BATCH = 400e-9, 10e-6
+_COST_PER_SAMPLE = 400e-9
+_COST_PER_BATCH = 10e-6
 _SHARE_OF_LOADING = 0.003
 _SLOWEST_SENT = 5
 
@@ -30,7 +31,8 @@ class Stopwatch:
     """The timer of single samples. It times only so many batches that its cost stays tiny."""
 
     def __init__(self, status: memoryview, *, watched: bool) -> None:
-        self._status, self._watched = status, watched
+        self._status = status
+        self._watched = watched
         self._credit = 1000 * _COST_PER_SAMPLE
         self.times: SampleTimes | None = []  # None while samples go untimed
         self.collate_seconds = 0.0
@@ -38,7 +40,9 @@ class Stopwatch:
     def timed(self, read: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if self.times is None:
             return read
-        record, status, clock = self.times.append, self._status, time.monotonic
+        record = self.times.append
+        status = self._status
+        clock = time.monotonic
 
         def timed_read(key: Any) -> Any:
             began = clock()
@@ -56,7 +60,8 @@ class Stopwatch:
 
     def lap(self, seconds: float) -> tuple[float, tuple[tuple[float, int], ...]]:
         """After a batch that took this long: its time in collate_fn, and its slowest samples."""
-        times, collate_seconds = self.times or [], self.collate_seconds
+        times = self.times or []
+        collate_seconds = self.collate_seconds
         if self.times is not None:
             self._credit -= _COST_PER_BATCH + len(times) * _COST_PER_SAMPLE
         self.earn(seconds)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 PHASE, TASK, POSITION, STOP, SPARES_SIGTERM, HELPER_THREAD, ALARM, SLOTS = range(8)
 MILLICORES = 8  # a worker's share of the cores while their number changes; otherwise 0
 # The inode of an inherited connection that the worker has read from, and its ConnectionUse.
-CONNECTION, CONNECTION_USE = 9, 10
+CONNECTION = 9
+CONNECTION_USE = 10
 SOCKETS = 11  # that the worker had open before it ran any of the user's code
 WANTS_CONTAINERS = 12  # the training process asks what the worker's dataset holds
 # When samples load at once, each slot has two fields: its position plus one, and its thread.

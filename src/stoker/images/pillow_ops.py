@@ -32,7 +32,10 @@ MAX_OFFSET = 1 << 20
 # Elsewhere compilers fuse multiplies and adds in Pillow's own code, each in its own way.
 HAS_PLAIN_FLOATS = platform.machine().lower() in ("x86_64", "amd64")
 
-_LANCZOS, _BILINEAR, _BICUBIC, _BOX = 1, 2, 3, 4
+_LANCZOS = 1
+_BILINEAR = 2
+_BICUBIC = 3
+_BOX = 4
 _ORIENTATION = 0x0112
 _INTEGERS = frozenset({int, np.int32, np.int64})
 _NUMBERS = frozenset({int, float, np.int32, np.int64, np.float32, np.float64})
@@ -133,7 +136,8 @@ def crop(self: Any, box: Any = None) -> Any:
     left, top, right, bottom = box
     if not (type(left) is type(top) is type(right) is type(bottom) is int):
         return crop(self, [round(float(edge)) for edge in box]) if _is_ordered(box) else UNCOUNTED
-    width, height = right - left, bottom - top
+    width = right - left
+    height = bottom - top
     limit = Image.MAX_IMAGE_PIXELS
     if not is_usual_size(width, height) or (limit is not None and width * height > limit):
         return UNCOUNTED

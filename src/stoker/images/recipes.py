@@ -171,7 +171,8 @@ def to_core(mode: str, pixels: Pixels) -> Any:
     """A copy, as the object that Pillow keeps pixels in."""
     size = pixels.shape[::-1]
     if not pixels.flags.c_contiguous:
-        view, pixels = pixels, np.empty_like(pixels, order="C")
+        view = pixels
+        pixels = np.empty_like(pixels, order="C")
         _kernels.copy(view, pixels)
     return _mapped(mode, pixels).crop((0, 0, *size))
 
@@ -215,13 +216,18 @@ class Crop(NamedTuple):
     def compute(self, recipe: Recipe, left: int, top: int, right: int, bottom: int) -> Pixels:
         source, x, y, fill = self
         width, height = source.size
-        left, top, right, bottom = left + x, top + y, right + x, bottom + y
+        left = left + x
+        top = top + y
+        right = right + x
+        bottom = bottom + y
         if left >= 0 and top >= 0 and right <= width and bottom <= height:
             return source.read(left, top, right, bottom)
         out = empty(recipe.mode, (right - left, bottom - top))
         out.fill(fill)
-        x0, x1 = left if left > 0 else 0, right if right < width else width
-        y0, y1 = top if top > 0 else 0, bottom if bottom < height else height
+        x0 = left if left > 0 else 0
+        x1 = right if right < width else width
+        y0 = top if top > 0 else 0
+        y1 = bottom if bottom < height else height
         if x0 < x1 and y0 < y1:
             out[y0 - top : y1 - top, x0 - left : x1 - left] = source.read(x0, y0, x1, y1)
         return out

@@ -155,7 +155,8 @@ def _floats(values: Any) -> Floats | None:
 
 
 def _normalize_parameters(transform: Any) -> Any:
-    mean, std = _floats(transform.mean), _floats(transform.std)
+    mean = _floats(transform.mean)
+    std = _floats(transform.std)
     return mean and std and (mean, std, bool(transform.inplace))
 
 

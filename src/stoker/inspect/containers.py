@@ -50,7 +50,8 @@ def _measure(value: Any, depth: int = _MAX_DEPTH) -> tuple[int, int]:
         own = sys.getsizeof(value)
         return own, min(own, 4096)  # its count of references lies in its first page
     if graph.is_a(value, graph.CONTAINERS):
-        items, count = [item for _, item in graph.probe(value)], graph.size(value)
+        items = [item for _, item in graph.probe(value)]
+        count = graph.size(value)
         own += 8 * count
     else:
         items = list(graph.attributes(value).values())

@@ -415,7 +415,8 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 
 def probe(container: Any) -> list[tuple[Any, Any]]:
     """The keys and items of a short container, or some from all over a long one."""
-    base, length = _base(container), size(container)
+    base = _base(container)
+    length = size(container)
     if length > _SHORT and base in (list, tuple):
         places = [place * (length - 1) // (_PROBES - 1) for place in range(_PROBES)]
         return [(place, base.__getitem__(container, place)) for place in places]

@@ -250,7 +250,8 @@ class WorkerPool:
     def poll(self, ready: set[int]) -> Iterator[Event]:
         """What has come in. Once a worker is replaced, its later results are left out."""
         for worker, slot in list(self._slots.items()) if ready else ():
-            process, trial = slot.worker, slot.trial
+            process = slot.worker
+            trial = slot.trial
             results, is_gone = self._read(slot, ready)
             for result in results:
                 if not slot.tasks or slot.tasks[0].number != result.task:

@@ -38,7 +38,9 @@ class DeadlockProof:
     """
 
     def __init__(self, pid: int, status: memoryview, send_signal: Callable[[int], None]) -> None:
-        self._pid, self._status, self._send_signal = pid, status, send_signal
+        self._pid = pid
+        self._status = status
+        self._send_signal = send_signal
         self._threads: dict[int, int] | None = None
         self._since = 0.0
         self._asked = False
@@ -49,14 +51,17 @@ class DeadlockProof:
         return not self._status[ALARM]
 
     def holds(self) -> bool:
-        status, now = self._status, time.monotonic()
+        status = self._status
+        now = time.monotonic()
         threads = procfs.blocked_threads(self._pid, ignoring=status[HELPER_THREAD])
         if threads is not None and not self._asked:
-            status[ALARM], self._asked = 0, True
+            status[ALARM] = 0
+            self._asked = True
             self._send_signal(signals.REPORT_ALARM)
             return False
         if threads is None or threads != self._threads:
-            self._threads, self._since = threads, now
+            self._threads = threads
+            self._since = now
             return False
         if now - self._since < _PROOF_SECONDS:
             return False
@@ -169,7 +174,8 @@ class ExitDescriber:
         ending = f"was killed by signal {name} ({signal.strsignal(-exit_code)})"
         use_less = "Lower num_workers, batch_size or memory_limit, or shrink what samples allocate."
         if name == "SIGKILL":
-            before, self._memory_kills = self._memory_kills, memory.kills_so_far()
+            before = self._memory_kills
+            self._memory_kills = memory.kills_so_far()
             if before is not None and (self._memory_kills or 0) > before:
                 self._memory_kills = before + 1
                 return f"{ending}: out of memory", f"The kernel's OOM killer chose it. {use_less}"

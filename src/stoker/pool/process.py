@@ -141,7 +141,8 @@ class WorkerProcess(forks.ForkAware):
 
     def read_traceback(self, patience: float = 0.0) -> str:
         """What faulthandler has written, as it does on a crash."""
-        descriptor, text = self._stack_pipe.connection.fileno(), b""
+        descriptor = self._stack_pipe.connection.fileno()
+        text = b""
         while not WINDOWS and wait_for([descriptor], [], patience):
             if not (chunk := os.read(descriptor, 1 << 16)):
                 break

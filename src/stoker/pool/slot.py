@@ -49,7 +49,7 @@ class WorkerStatus(NamedTuple):
     stalled: float  # seconds
     is_replacement: bool
     has_loaded: bool  # this process has loaded a sample
-    would_replay: bool  # a replacement would repeat records
+    would_repeat_records: bool  # a replacement would repeat records
     in_native_code: bool  # as far as a deadlock proof has shown
     missing_threads: list[str]
     connection: int  # the inode of an inherited one that it has read from, or 0
@@ -65,7 +65,7 @@ class WorkerSlot:
         self.setup = setup
         self.state = setup.state  # after the last result received
         self.tasks = tasks  # the scheduler's queue, which only the scheduler changes
-        self.has_cursor = False
+        self.has_cursor = False  # __getitem__ reads one record after another, whatever its index
         self.gave_data = False  # for an IterableDataset: in this epoch, and it has more to give
         self.is_replacement = False
         self.trial: WorkerSlot | None = None  # another process, which tries its oldest task too
@@ -144,7 +144,7 @@ class WorkerSlot:
             stalled=self.stalled,
             is_replacement=self.is_replacement,
             has_loaded=self.gave_data or activity.position > 0,
-            would_replay=self.gave_data and (is_iterable or self.has_cursor),
+            would_repeat_records=self.gave_data and (is_iterable or self.has_cursor),
             in_native_code=self._proof is not None and self._proof.in_native_code,
             missing_threads=worker.missing_threads,
             connection=worker.status[CONNECTION],

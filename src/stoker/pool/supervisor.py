@@ -46,7 +46,7 @@ _SPAWNED = (
     'Fix: To skip the failed attempt, pass multiprocessing_context="spawn".'
 )
 _REFUSALS = {
-    Action.FAIL_REPLAY: "It is not replaced: a new worker would repeat records already given.",
+    Action.FAIL_REPEATS: "It is not replaced: a new worker would repeat records already given.",
     Action.FAIL_SAMPLE: 'This sample failed each time. To leave it out, pass on_error="skip".',
     Action.FAIL_BATCH: "The batch fails each time, though no one sample of it does.",
     Action.FAIL_RESTARTS: "It is not replaced: this epoch has used up max_restarts.",
@@ -146,7 +146,7 @@ class Supervisor:
         refusal = next((f for f in failures if _BLAMES_FORK.search(f.summary)), None)
         is_suspect = status.method == "fork" or self._is_from_fork_server(status)
         is_new = Cause.REFUSED not in self._history.not_the_forks_fault
-        if refusal is not None and is_suspect and is_new and not status.would_replay:
+        if refusal is not None and is_suspect and is_new and not status.would_repeat_records:
             report = FaultReport(f"{status.name} raised {refusal.summary}")
             self._recover(status, Cause.REFUSED, report)
             return False
@@ -158,7 +158,7 @@ class Supervisor:
         retry = self.retries.pop(worker)
         self._recovery.loaded(worker, retry.suspects)
         if retry.spawned and not cured:
-            self._clear_the_fork(retry.fault.cause)
+            self._rule_out_fork(retry.fault.cause)
         elif retry.spawned:
             self._history.fork_problem = self._history.fork_problem or retry.fault.cause.value
             if not self._history.spawn_works:
@@ -225,7 +225,9 @@ class Supervisor:
 
     def _handle_connection(self, status: WorkerStatus) -> None:
         """The worker has left because its dataset reads from a connection that it inherited."""
-        history, inode, use = self._history, status.connection, status.connection_use
+        history = self._history
+        inode = status.connection
+        use = status.connection_use
         found = connections.find(connections.open_descriptors(), parent=os.getpid())
         connection = next((each for each in found if each.inode == inode), None)
         holder = (
@@ -236,7 +238,7 @@ class Supervisor:
         )
         seen = f"the dataset reads from {name} that the training process opened"
         shared = f"{seen}, on which processes would take one another's answers"
-        if status.would_replay or ConnectionUse.REQUEST_SENT in use:
+        if status.would_repeat_records or ConnectionUse.REQUEST_SENT in use:
             raise RuntimeError(f"{status.name} cannot go on: {shared}.\nFix: {CONNECT_PER_WORKER}")
         is_private = connection is not None and connection.peer is None
         if history.grant_connection(inode, status.id, len(self._pool), use):
@@ -260,9 +262,11 @@ class Supervisor:
             raise RuntimeError(str(report))
         is_news = status.started > self._losses.get(death.lost_with, -math.inf)
         self._pool.kill(status.id)
-        if is_news or status.would_replay:
+        if is_news or status.would_repeat_records:
             self._losses[death.lost_with] = time.monotonic()
-            fault = Fault(Cause.KILLED, status.id, False, would_replay=status.would_replay)
+            fault = Fault(
+                Cause.KILLED, status.id, False, would_repeat_records=status.would_repeat_records
+            )
             if (action := self._recovery.decide(fault)) in _REFUSALS:
                 raise RuntimeError(f"{report}\n{_REFUSALS[action]}")
             remedy = "It is replaced, as is any other worker lost there."
@@ -286,7 +290,7 @@ class Supervisor:
 
     def _handle_idle_wait(self, status: WorkerStatus) -> None:
         history = self._history
-        if status.would_replay or not self._spec.audit:
+        if status.would_repeat_records or not self._spec.audit:
             return
         if history.spawn_works and history.fork_problem == Cause.BLOCKED.value:
             self._recover(
@@ -347,10 +351,10 @@ class Supervisor:
         ):
             return True
         may_drop = self._spec.on_error != "raise" and phase in _IN_DATASET
-        if not may_drop or status.would_replay or self._spec.is_iterable:
+        if not may_drop or status.would_repeat_records or self._spec.is_iterable:
             text = f"{headline}{self._stall_report(status)}"
             self._on_fault("timeout", text)
-            raise TimedOut(f"{text}\n{_REFUSALS[Action.FAIL_REPLAY]}" if may_drop else text)
+            raise TimedOut(f"{text}\n{_REFUSALS[Action.FAIL_REPEATS]}" if may_drop else text)
         for status in busy.values():  # only a sample that has itself used up the time is dropped
             if status.activity.phase in _IN_DATASET and status.stalled >= timeout:
                 report = self._stall_report(status)
@@ -368,7 +372,8 @@ class Supervisor:
         return status.method == "forkserver" and bool(self._history.fork_problem)
 
     def _fault(self, status: WorkerStatus, cause: Cause) -> Fault:
-        task, phase = status.task, status.activity.phase
+        task = status.task
+        phase = status.activity.phase
         sample = batch = None
         if task is not None:
             # Of several samples in flight any may be to blame, unless the oldest has timed out.
@@ -386,12 +391,13 @@ class Supervisor:
             forked or self._is_from_fork_server(status),
             sample,
             batch,
-            would_replay=status.would_replay,
+            would_repeat_records=status.would_repeat_records,
             has_loaded=status.has_loaded,
             may_work_in_process=(forked and status.in_native_code) or lacks_threads,
         )
 
     def _recover(self, status: WorkerStatus, cause: Cause, report: FaultReport) -> None:
+        """Add a fault to what is known of its worker's retry, and act on it."""
         fault = self._fault(status, cause)
         if status.task is not None and (now := self.pass_number(status.task.request)) > self._pass:
             self.start_epoch(now)
@@ -400,7 +406,7 @@ class Supervisor:
             if status.activity.phase <= Phase.STARTING:
                 self._give_up_spawning(status, retry, "it dies while it starts")
                 return
-            self._clear_the_fork(retry.fault.cause)
+            self._rule_out_fork(retry.fault.cause)
         if cause is not Cause.KILLED and self._is_from_fork_server(status):
             self._history.fork_server_fails = True
         retry.fault = fault
@@ -408,7 +414,7 @@ class Supervisor:
         retry.suspects |= {fault.sample, fault.batch}
         self._act(status, retry)
 
-    def _clear_the_fork(self, cause: Cause) -> None:
+    def _rule_out_fork(self, cause: Cause) -> None:
         """A spawned worker has failed as the forked one did."""
         self._history.not_the_forks_fault.add(cause)
         if not self._history.spawn_works:
@@ -420,7 +426,10 @@ class Supervisor:
         self._act(status, retry)
 
     def _act(self, status: WorkerStatus, retry: _Retry) -> None:
-        history, fault, report = self._history, retry.fault, retry.report
+        """Kill the worker, and do what `Recovery` decides."""
+        history = self._history
+        fault = retry.fault
+        report = retry.report
         self._pool.kill(status.id)
         action = self._recovery.decide(fault)
         retry.spawned = action is Action.RESTART_WITH_SPAWN
@@ -443,7 +452,7 @@ class Supervisor:
         if action in _REFUSALS:
             raise RuntimeError(f"{report}\n{_REFUSALS[action]}")
         if action is not Action.RESTART:
-            self._amend(status, action, fault, report)
+            self._change_task(status, action, fault, report)
         self._replace(status.id)
         if action is Action.DROP_SAMPLE:
             retry.is_told = True  # by on_error's own warning
@@ -452,9 +461,10 @@ class Supervisor:
         if status.oldest_task is None and status.task is None:
             del self.retries[status.id]
 
-    def _amend(
+    def _change_task(
         self, status: WorkerStatus, action: Action, fault: Fault, report: FaultReport
     ) -> None:
+        """Change the worker's task, so that its replacement finds or skips the fatal sample."""
         task = status.task or status.oldest_task
         assert task is not None
         if action is Action.READ_ONE_BY_ONE:

@@ -50,7 +50,8 @@ each record once:
 def for_cursor(
     analysis: DatasetAnalysis, dataset: AnalysedDataset, use: AttributeUse, batch_size: int | None
 ) -> str:
-    name, cursor = dataset.class_name, use.value
+    name = dataset.class_name
+    cursor = use.value
     if code := _for_lmdb(analysis, dataset, batch_size):
         return code
     if dataset.is_iterable:

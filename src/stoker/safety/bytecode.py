@@ -149,7 +149,9 @@ class _Interpreter:
         self._reading.selecting |= _computed(values).origins
 
     def _step(self, instruction: dis.Instruction) -> None:
-        name, argument, stack = instruction.opname, instruction.argval, self._stack
+        name = instruction.opname
+        argument = instruction.argval
+        stack = self._stack
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
         names = argument if isinstance(argument, tuple) else (argument,)
         if name == "STORE_FAST_LOAD_FAST":
@@ -219,7 +221,8 @@ class _Interpreter:
         taken = self._take(1 - effect)
         if instruction.opname.endswith("_KW"):
             taken.pop()
-        head, arguments = taken[: len(taken) - count], taken[len(taken) - count :]
+        head = taken[: len(taken) - count]
+        arguments = taken[len(taken) - count :]
         callee = next((value.chain for value in head if value.chain), ("",))
         name = callee[-1]
         if callee == ("super",):
@@ -248,7 +251,8 @@ class _Interpreter:
             self._stack.append(_computed(taken if name in _CONVERSIONS else head, item))
 
     def _compute(self, instruction: dis.Instruction, effect: int) -> None:
-        name, stack = instruction.opname, self._stack
+        name = instruction.opname
+        stack = self._stack
         depth = {"DUP_TOP": 1, "ROT_TWO": 2}.get(name, instruction.arg or 0)
         self._reading.imports |= name == "IMPORT_NAME"
         self._has_branched |= "JUMP" in name or name == "FOR_ITER"

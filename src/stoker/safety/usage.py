@@ -113,7 +113,8 @@ class CodeUsage:
     ) -> None:
         """`bound` holds `self`, and `variables` whatever else the code names."""
         self.codes.append(code)
-        reading, scope = bytecode.read(code), {**variables, **bound}
+        reading = bytecode.read(code)
+        scope = {**variables, **bound}
         chains = set(reading.chains)
         for argument, callee, place in reading.passed:
             # What a helper does to its parameter, it does to what it was given.
@@ -129,7 +130,8 @@ class CodeUsage:
             self.names.update(chain)
             root, *steps = chain
             if steps and f"{root}.{steps[0]}" in variables:  # in a module of the user's
-                root, steps = f"{root}.{steps[0]}", steps[1:]
+                root = f"{root}.{steps[0]}"
+                steps = steps[1:]
             if root in bound:
                 self._descend(bound[root], None, label, steps)
             elif root == bytecode.SUPER:
@@ -161,7 +163,8 @@ class CodeUsage:
             elif is_a(value, types.GeneratorType) and value.gi_frame is not None:
                 self.follow_frame(value.gi_frame)
             return
-        step, rest = steps[0], steps[1:]
+        step = steps[0]
+        rest = steps[1:]
         found = _part(value, step)
         if found is not _MISSING or (bytecode.STORE in rest and not step.startswith("[")):
             shown = f"[{step[1:-1]!r}]" if step.startswith("[") else f".{step}"
@@ -219,9 +222,11 @@ class CodeUsage:
 
 def _resolve(callee: bytecode.Chain, scope: dict[str, Any]) -> tuple[Any, int] | None:
     """The user's function that a call reaches, and how many parameters precede its arguments."""
-    function, skipped = _undecorated(scope.get(".".join(callee))), 0
+    function = _undecorated(scope.get(".".join(callee)))
+    skipped = 0
     if function is None and len(callee) == 2 and callee[0] in scope:
-        function, skipped = next(iter(methods(scope[callee[0]], callee[1])), None), 1
+        function = next(iter(methods(scope[callee[0]], callee[1])), None)
+        skipped = 1
     is_users = is_a(function, types.FunctionType) and graph.is_users(function)
     return (function, skipped) if is_users else None
 

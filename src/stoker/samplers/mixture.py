@@ -142,7 +142,8 @@ def _drawn(quotas: Sequence[int], position: int) -> list[int]:
     """
     if len(quotas) == 1:
         return [position]
-    left, right = quotas[: len(quotas) // 2], quotas[len(quotas) // 2 :]
+    left = quotas[: len(quotas) // 2]
+    right = quotas[len(quotas) // 2 :]
     from_left = position and position * sum(left) // sum(quotas)
     return _drawn(left, from_left) + _drawn(right, position - from_left)
 

@@ -35,7 +35,8 @@ class Permutation:
         self, values: NDArray[np.uint64], tweaks: NDArray[np.uint64]
     ) -> NDArray[np.uint64]:
         half = self._half
-        left, right = values >> half, values & np.uint64((1 << int(half)) - 1)
+        left = values >> half
+        right = values & np.uint64((1 << int(half)) - 1)
         for key in self._keys:
             mixed = (right + key + tweaks) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)

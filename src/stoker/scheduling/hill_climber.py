@@ -36,14 +36,16 @@ class HillClimber:
 
     def observe(self, rate: float, cores_used: float, room: int | None = None) -> int:
         """`room` is the most that could be put to use just now."""
-        before, self._before = self._before, None
+        before = self._before
+        self._before = None
         most = min(self._most, room or self._most)
         may_grow = cores_used < _BUSY_ENOUGH * self.cores and self.count < most
         crowded = _CROWDED * min(1.0, self.cores) if self._shares_a_gil else _SATURATED * self.cores
         may_shrink = cores_used > crowded and self.count > self._least
         if before is not None and rate < before[1]:
             self._prefers_up = self.count < before[0]
-            self.count, self._held = before[0], self._next_hold
+            self.count = before[0]
+            self._held = self._next_hold
             self._next_hold = min(8 * self._next_hold, _MAX_HOLD)
         elif self._held:
             self._held -= 1
@@ -61,4 +63,5 @@ class HillClimber:
         return self.count
 
     def reset_to(self, count: int) -> None:
-        self.count, self._before = count, None
+        self.count = count
+        self._before = None

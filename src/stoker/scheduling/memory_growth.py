@@ -20,7 +20,7 @@ _MAX_RESERVE = 0.5  # or large batches, which come and go, could pass for a quic
 _SPARE_AT_THE_END = 0.05
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     """Memory and progress at one moment."""
 
     seconds: float
@@ -60,11 +60,12 @@ class GrowthTracker:
         self._growth = 0
         self._steps: deque[_Step] = deque(maxlen=3)
 
-    def observe(self, reading: Reading) -> Forecast | None:
+    def observe(self, reading: MemoryReading) -> Forecast | None:
         grown = self._note_sizes(reading.sizes)
         if not grown or not self._makes_a_step(reading) or len(self._steps) < 3:
             return None
-        before, now = self._steps[-2], self._steps[-1]
+        before = self._steps[-2]
+        now = self._steps[-1]
         step_bytes = self._ranks * (now.growth - before.growth)
         per_batch = step_bytes / (now.batches - before.batches)
         free = reading.free
@@ -100,7 +101,7 @@ class GrowthTracker:
         self._growth += sum(self._peak.values()) - sum(earlier.values())
         return {pid: max(0, size - self._first[pid]) for pid, size in sizes.items()}
 
-    def _makes_a_step(self, reading: Reading) -> bool:
+    def _makes_a_step(self, reading: MemoryReading) -> bool:
         if self._steps:
             last = self._steps[-1]
             least = max(MIN_STEP_BYTES, _STEP * reading.free / self._ranks)

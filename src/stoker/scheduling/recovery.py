@@ -29,7 +29,7 @@ class Action(enum.Enum):
     DROP_SAMPLE = enum.auto()  # restart without it
     RESTART_WITH_SPAWN = enum.auto()
     LOAD_IN_PROCESS = enum.auto()
-    FAIL_REPLAY = enum.auto()
+    FAIL_REPEATS = enum.auto()
     FAIL_SAMPLE = enum.auto()
     FAIL_BATCH = enum.auto()
     FAIL_RESTARTS = enum.auto()
@@ -48,7 +48,7 @@ class Fault:
     forked: bool
     sample: Hashable | None = None  # that it was on, if that is certain
     batch: Hashable | None = None  # that it was on, in __getitems__ or the search that follows
-    would_replay: bool = False  # a new worker would repeat records
+    would_repeat_records: bool = False  # a new worker would repeat records
     has_loaded: bool = False  # this process had loaded other samples
     may_work_in_process: bool = False  # something that the dataset needs stayed in the parent
 
@@ -57,7 +57,8 @@ class Recovery:
     """The decisions about one epoch's faults.
 
     A crash or a deadlock in a forked worker is tried in another fork, and then in a spawned
-    worker. A sample is blamed only if it fails there too, or if none can be started.
+    worker. A sample is blamed only if it fails there too, or if none can be started. A kill
+    or a timeout is no sign of the fork: its sample is blamed at the second kill, or at once.
     """
 
     def __init__(self, max_restarts: int, history: StartHistory, *, may_drop: bool) -> None:
@@ -75,8 +76,8 @@ class Recovery:
         self._forked_again.discard(worker)
 
     def decide(self, fault: Fault) -> Action:
-        if fault.would_replay:
-            return Action.FAIL_REPLAY
+        if fault.would_repeat_records:
+            return Action.FAIL_REPEATS
         if fault.cause in _CERTAIN:
             can_spawn = fault.forked and not self._history.spawn_problem
             return Action.RESTART_WITH_SPAWN if can_spawn else Action.LOAD_IN_PROCESS

@@ -20,7 +20,9 @@ def seed_for(seed: int, number: int) -> int:
     torch's generator uses only those 32, so hashing alone would give some samples of a large
     epoch the same stream. Each rank has its own residue, whatever base seeds the ranks drew.
     """
-    rank, ranks, key = seed & _RANK_MASK, seed >> _RANK_BITS & _RANK_MASK, seed >> 2 * _RANK_BITS
+    rank = seed & _RANK_MASK
+    ranks = seed >> _RANK_BITS & _RANK_MASK
+    key = seed >> 2 * _RANK_BITS
     word = (key + number) % ((1 << 32) // ranks) * ranks + rank
     # A one-to-one scramble, as neighbouring seeds give Mersenne Twisters that start alike.
     word = (word ^ word >> 16) * 0x7FEB352D & _WORD

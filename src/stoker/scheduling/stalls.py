@@ -15,7 +15,9 @@ class StallClock:
     def observe(self, activity: object, now: float) -> float:
         """Seconds since this activity was first seen. None stands for having nothing to do."""
         if activity is None or activity != self._activity:
-            self._activity, self._since, self._next_report = activity, now, self._patience
+            self._activity = activity
+            self._since = now
+            self._next_report = self._patience
         return now - self._since
 
     def report_due(self, stalled: float) -> bool:

@@ -8,7 +8,8 @@ from stoker.scheduling.hill_climber import HillClimber
 
 MAX_THREADS = 256
 # Seconds. While cores idle, a step up shows at once. Near the top it takes longer to tell.
-_QUICK_ROUND, _CAREFUL_ROUND = 0.004, 0.15
+_QUICK_ROUND = 0.004
+_CAREFUL_ROUND = 0.15
 _IDLE = 0.25  # cores
 _MAX_RUN = 0.5  # seconds, so that a wrong count does not last through a long batch
 
@@ -20,7 +21,9 @@ class ThreadAutotuner:
         self._climber = HillClimber(1, MAX_THREADS, cores, stride=8, shares_a_gil=True)
         self._climber.reset_to(first)
         self._run_size = 0
-        self._samples, self._seconds, self._cpu = 0, 0.0, 0.0
+        self._samples = 0
+        self._seconds = 0.0
+        self._cpu = 0.0
 
     @property
     def threads(self) -> int:
@@ -43,8 +46,11 @@ class ThreadAutotuner:
         length = _QUICK_ROUND if used < _IDLE * min(1.0, self._climber.cores) else _CAREFUL_ROUND
         rate = self._samples / max(self._seconds, 1e-9)
         if self._seconds >= length:
-            self._samples, self._seconds, self._cpu = 0, 0.0, 0.0
-            before, waves = self.threads, math.ceil(batch_size / self.threads)
+            self._samples = 0
+            self._seconds = 0.0
+            self._cpu = 0.0
+            before = self.threads
+            waves = math.ceil(batch_size / self.threads)
             grew = self._climber.observe(rate, used, batch_size) > before
             if grew and self._climber.on_trial and waves > 1:  # only fewer waves can show a gain
                 fewer_waves = min(MAX_THREADS, math.ceil(batch_size / (waves - 1)))

@@ -10,7 +10,8 @@ from stoker.scheduling.hill_climber import HillClimber
 
 MAX_WORKERS = 64
 _ROUND = 0.3  # seconds, at least
-_WAITING, _NOT_WAITING = 0.05, 0.02
+_WAITING = 0.05
+_NOT_WAITING = 0.02
 _MAX_COSTS = 1000
 _STRIDE = 8  # each step costs a round and a start, so idle cores call for few of them
 _HEADROOM = 1.5
@@ -85,9 +86,11 @@ class WorkerAutotuner:
 
     def decide(self, room: int, idle_cores: float = math.inf, threads: int = 1) -> int:
         """`room` is how many workers there is memory for. Others may be using the cores too."""
-        done, self._round = self._round, _Round()
+        done = self._round
+        self._round = _Round()
         busy = max(done.busy, done.occupied)
-        waiting, employed = done.waited / done.seconds, busy / done.seconds
+        waiting = done.waited / done.seconds
+        employed = busy / done.seconds
         needed = max(1, math.ceil(employed * _HEADROOM))
         self._calm_rounds = self._calm_rounds + 1 if waiting < _NOT_WAITING else 0
         if room < self.workers:
@@ -110,7 +113,8 @@ class WorkerAutotuner:
 
     def _climb(self, rate: float, used: float, room: int, threads: int) -> None:
         paired = min(room, 2 * self._cores, max(self._cores, MAX_WORKERS))
-        threads_grow, self._threads = threads > 2 * self._threads, threads
+        threads_grow = threads > 2 * self._threads
+        self._threads = threads
         if not self._threads_adapt or used <= _LEFT_TO_THREADS * self._cores:
             # Threads that are still multiplying may fill the cores without more workers.
             room = min(room, max(paired, self.workers)) if threads_grow else room

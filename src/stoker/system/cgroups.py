@@ -43,10 +43,12 @@ def locate(controller: str, memberships: str, mounts: list[Mount]) -> Iterator[P
     if group is None or not usable:
         return
     # A process can be in a group that no mount shows. The container's own is then the best guess.
-    mount, inner = usable[-1], PurePosixPath()
+    mount = usable[-1]
+    inner = PurePosixPath()
     for other in usable:
         if group.is_relative_to(other.group) and ".." not in group.relative_to(other.group).parts:
-            mount, inner = other, group.relative_to(other.group)
+            mount = other
+            inner = group.relative_to(other.group)
     yield from (mount.folder / part for part in (inner, *inner.parents))
 
 

@@ -64,10 +64,8 @@ class IdleMeter:
         import psutil  # here, as importing stoker reaches this file
 
         times = psutil.cpu_times()
-        before, self._reading = (
-            self._reading,
-            (times.idle + getattr(times, "iowait", 0), time.monotonic()),
-        )
+        before = self._reading
+        self._reading = (times.idle + getattr(times, "iowait", 0), time.monotonic())
         idle, seconds = (now - then for now, then in zip(self._reading, before, strict=True))
         # Some sandboxes report no times at all.
         return idle / seconds if seconds and self._reading[0] else math.inf

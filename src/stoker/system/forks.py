@@ -54,7 +54,8 @@ _hooked = False
 @contextlib.contextmanager
 def forking(child: Child, *handed_over: ForkAware) -> Iterator[None]:
     """Announce that this thread's next fork is `child`, and which objects it takes along."""
-    _forking.child, _forking.handed_over = child, handed_over
+    _forking.child = child
+    _forking.handed_over = handed_over
     try:
         yield
     finally:

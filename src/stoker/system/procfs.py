@@ -39,7 +39,8 @@ def is_endless_private_wait(syscall: str, futex_call: int) -> bool:
     fields = syscall.split()
     if len(fields) < 5 or fields[0] != str(futex_call):
         return False
-    operation, timeout = int(fields[2], 16), int(fields[4], 16)
+    operation = int(fields[2], 16)
+    timeout = int(fields[4], 16)
     waits = operation & _FUTEX_COMMAND in _FUTEX_WAITS
     return waits and bool(operation & _FUTEX_PRIVATE) and not timeout
 

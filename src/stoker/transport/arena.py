@@ -32,7 +32,8 @@ class Arena:
         self.used = 0
 
     def allocate(self, size: int) -> Bytes:
-        offset, end = self.used, self.used + round_up_to_page(size)
+        offset = self.used
+        end = self.used + round_up_to_page(size)
         slab = self.slab = self._obtain(end)
         if slab.reserved < end:
             slab.file.reserve(slab.reserved, end)

@@ -77,9 +77,11 @@ class Channel(ForkAware):
 
     def post(self, message: object, file: SharedFile | None = None) -> None:
         """Queue a message for the next flush."""
-        handle, attached = None, file
+        handle = None
+        attached = file
         if sys.platform == "win32" and file is not None:
-            handle, attached = self._offer(file), None
+            handle = self._offer(file)
+            attached = None
         body = pickle.dumps((message, handle), pickle.HIGHEST_PROTOCOL)
         frame = _HEADER.pack(len(body), attached is not None) + body
         if attached is None and self._outbox and len(self._outbox[-1][0]) < _READ_SIZE:
@@ -145,7 +147,8 @@ class Channel(ForkAware):
         while self._read():
             pass
         deliveries = []
-        inbox, start = self._inbox, 0
+        inbox = self._inbox
+        start = 0
         while len(inbox) - start >= _HEADER.size:
             length, has_descriptor = _HEADER.unpack_from(inbox, start)
             end = start + _HEADER.size + length

@@ -105,7 +105,8 @@ class _Packer(pickle.Pickler):
 def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    count, shape = tensor.numel(), tuple(tensor.shape)
+    count = tensor.numel()
+    shape = tuple(tensor.shape)
     code = _NUMPY_TYPES.get(tensor.dtype)
     if code is not None and count and tensor.is_contiguous():
         return _rebuild_contiguous, (_out_of_band(tensor.numpy()), code, shape)

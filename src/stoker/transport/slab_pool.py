@@ -168,7 +168,8 @@ class SlabPool(ForkAware):
         self.reclaim()
         self._keep_free(self._max_in_flight + (not self._loans) + self._saw_fork)
         self._saw_fork = False
-        self._widest_before, self._widest_now = self._widest_now, 0
+        self._widest_before = self._widest_now
+        self._widest_now = 0
 
     def look_further(self, batches: int) -> None:
         """Note how many are in flight. Their slabs stay, as making one costs several batches."""

@@ -34,7 +34,8 @@ class Inbox:
             self._receive(None)
         work = self._work.popleft()
         if isinstance(work, Load):
-            self._allowance, self._current = work.allowance, None
+            self._allowance = work.allowance
+            self._current = None
             if work.shared is not None:
                 self._current = self._slabs[work.shared.slab]
                 self._current.reserved = work.shared.reserved
@@ -49,7 +50,8 @@ class Inbox:
         self._receive(0)
 
     def slab_for(self, size: int) -> Slab:
-        phase, self._status[PHASE] = self._status[PHASE], Phase.WAITING_FOR_MEMORY
+        phase = self._status[PHASE]
+        self._status[PHASE] = Phase.WAITING_FOR_MEMORY
         if size > self._allowance:
             self._channel.send(Need(size))
             while size > self._allowance:

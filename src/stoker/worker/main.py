@@ -227,7 +227,8 @@ class _WorkerLoop:
 
     def _capture(self, error: BaseException, where: str) -> Failure:
         if isinstance(error, StopIteration | SystemExit):
-            cause, error = error, RuntimeError(f"{type(error).__name__} was raised {where}.")
+            cause = error
+            error = RuntimeError(f"{type(error).__name__} was raised {where}.")
             error.__cause__ = cause
         return Failure.capture(error, where)
 
@@ -297,7 +298,8 @@ class _WorkerLoop:
             self._start_epoch()
 
     def _answer(self, load: Load, fetch: Callable[[BatchRequest], Any] | None = None) -> Result:
-        failure, self._stream_failure = self._broken or self._stream_failure, None
+        failure = self._broken or self._stream_failure
+        self._stream_failure = None
         if failure is not None:
             result = Result(load.task, failure, None, [], None, {}, None)
             return result._replace(failed_to_start=self._failed_to_start)
@@ -318,7 +320,8 @@ class _WorkerLoop:
             raise
         except BaseException as error:
             outcome = self._capture(error, self._where)
-        report, dropped = self._monitor.after_batch(ended=outcome is None), fetcher.dropped
+        report = self._monitor.after_batch(ended=outcome is None)
+        dropped = fetcher.dropped
         timing = fetcher.lap(began, time.monotonic() - began, self._pack_seconds)
         fetcher.forget()
         self._arena = None

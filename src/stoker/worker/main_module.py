@@ -30,7 +30,8 @@ class MainModule(NamedTuple):
 def describe() -> MainModule | None:
     """None for a notebook, a package's __main__, or a script that would train again."""
     main = sys.modules["__main__"]
-    path, name = getattr(main, "__file__", None), getattr(main.__spec__, "name", None)
+    path = getattr(main, "__file__", None)
+    name = getattr(main.__spec__, "name", None)
     if path is None or (name or "").rpartition(".")[2] == "__main__":
         return None
     try:

@@ -88,7 +88,8 @@ class Payload:
             return None
 
     def _write(self) -> _Written:
-        file, blocks = SharedFile.create("payload"), Blocks()
+        file = SharedFile.create("payload")
+        blocks = Blocks()
         with open(file.descriptor, "wb", closefd=False) as stream:
             pickler = _SpecPickler(stream, self._main, blocks, as_torch=self._as_torch)
             pickler.dump(self._spec)
@@ -171,7 +172,8 @@ class MemoryReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
 

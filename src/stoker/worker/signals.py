@@ -27,7 +27,8 @@ elif sys.platform != "win32":
 else:
     INTERRUPT = signal.SIGTERM
 
-NO_ALARM, ALARM_PENDING = 1, 2
+NO_ALARM = 1
+ALARM_PENDING = 2
 FINISHED = 2  # in the STOP field: the loop has ended, and only other threads keep the process
 
 

@@ -65,7 +65,8 @@ def _between_arrays(one: Any, other: Any, both: Any) -> str | None:
         np.frombuffer(array.tobytes(), np.uint8).reshape(one.size, -1) for array in (one, other)
     )
     places = np.flatnonzero(np.not_equal(*bits).any(axis=1))
-    ours, theirs = one.reshape(-1)[places], other.reshape(-1)[places]
+    ours = one.reshape(-1)[places]
+    theirs = other.reshape(-1)[places]
     size = f"{len(places):,} of {one.size:,} values differ"
     if one.dtype.kind in "iu":
         high, low = (pick(ours, theirs).astype(np.uint64) for pick in (np.maximum, np.minimum))

@@ -27,7 +27,7 @@ import torch
 from stoker import options, serving
 from stoker.cli.verify import records
 from stoker.cli.verify.fields import fields_of
-from stoker.cli.verify.records import Batch, Digest, Field, Header
+from stoker.cli.verify.records import Digest, Field, Header, RecordedBatch
 from stoker.cli.watch import Role, Watch
 from stoker.compat import patching
 from stoker.engine import nesting
@@ -95,13 +95,14 @@ class Recorder:
         self._recorded[role] += 1
         if not role.number:  # a later one from its site may be one of a new dataset each epoch
             self._idle_epochs = 0
-        self._append(role, Batch(list(map(self._within_limit, fields_of(batch))), seconds))
+        self._append(role, RecordedBatch(list(map(self._within_limit, fields_of(batch))), seconds))
 
     def _describe(self, loader: Any, role: Role) -> Header:
         header = self._header(role)
         if self._is_baseline:
             return header
-        extra, reason = loader._stoker_options, serving.why_not_served(loader)
+        extra = loader._stoker_options
+        reason = serving.why_not_served(loader)
         arguments = [f"{name}={show(getattr(extra, name))}" for name in options.in_force(extra)]
         is_auto = isinstance(vars(loader).get("num_workers"), options.AutoWorkers)
         if is_auto or "num_workers" in options.defaults:
@@ -123,7 +124,7 @@ class Recorder:
     def _file(self, role: Role) -> Path:
         return self._folder / f"{os.getpid()}-{self._numbers[role]}.{records.LOADER}"
 
-    def _append(self, role: Role, entry: Header | Batch) -> None:
+    def _append(self, role: Role, entry: Header | RecordedBatch) -> None:
         try:
             records.append(self._file(role), entry)
         except OSError as error:

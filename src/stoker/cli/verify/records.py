@@ -40,7 +40,7 @@ class Header(NamedTuple):
     arguments: tuple[str, ...] = ()  # of stoker's, in force
 
 
-class Batch(NamedTuple):
+class RecordedBatch(NamedTuple):
     """A batch, and the loop's seconds since the one before, or since iter()."""
 
     fields: list[Field]
@@ -69,10 +69,10 @@ class LoaderRecord:
         return record
 
     def batches(self) -> Iterator[list[Field]]:
-        return (entry.fields for entry in _entries(self.file) if isinstance(entry, Batch))
+        return (entry.fields for entry in _entries(self.file) if isinstance(entry, RecordedBatch))
 
 
-def append(file: Path, entry: Header | Batch) -> None:
+def append(file: Path, entry: Header | RecordedBatch) -> None:
     with file.open("ab") as stream:
         pickle.dump(entry, stream, pickle.HIGHEST_PROTOCOL)
 

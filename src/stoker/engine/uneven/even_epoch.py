@@ -135,7 +135,9 @@ class EvenEpoch:
             return END
         if self._has_left:
             raise RuntimeError("This DataLoader iterator cannot go on: it was closed.")
-        progress, queue, agreement = self._progress, self._queue, self._agreement
+        progress = self._progress
+        queue = self._queue
+        agreement = self._agreement
         if self._failed is not None:  # the loop has caught it, and taken no step
             progress.offer(*self._failed)
             progress.commit()
@@ -170,7 +172,8 @@ class EvenEpoch:
         now = time.monotonic()
         depth = uneven_ranks.look_ahead(now - self._called_at, self._batch_bytes or 0)
         self._called_at = now
-        queue, generators = self._queue, self._generators
+        queue = self._queue
+        generators = self._generators
         loads = uneven_ranks.loads_due(number, len(queue), depth, in_process=generators is not None)
         for load in range(loads):
             draws = generators is not None and not generators.allows_look_ahead
@@ -183,7 +186,8 @@ class EvenEpoch:
             self._load()
 
     def _load(self) -> None:
-        metrics, generators = self._metrics, self._generators
+        metrics = self._metrics
+        generators = self._generators
         samples_before = metrics.samples
         batch = error = None
         try:

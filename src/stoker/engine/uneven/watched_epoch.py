@@ -102,7 +102,8 @@ class WatchedEpoch:
     # On the status thread.
 
     def look(self, thread: StatusThread) -> bool:
-        now, left_at = time.monotonic(), self._left_at
+        now = time.monotonic()
+        left_at = self._left_at
         ends = {name: end for name, end in thread.status.ends.items() if name != self._name}
         if self._ended is not None and not self._is_over:
             self._is_joined |= process_group.is_joined(self._loop_thread)

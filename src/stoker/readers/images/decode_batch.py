@@ -199,7 +199,8 @@ def _decode_on_cpu(packet: _Packet) -> torch.Tensor:
 
 def _frame(image: torch.Tensor, plan: CropPlan) -> torch.Tensor:
     left, top, right, bottom = map(round, plan.box)
-    left, top = min(left, image.shape[2] - 1), min(top, image.shape[1] - 1)
+    left = min(left, image.shape[2] - 1)
+    top = min(top, image.shape[1] - 1)
     region = image[None, :, top : max(bottom, top + 1), left : max(right, left + 1)].float()
     resized: torch.Tensor = interpolate(
         region, (plan.height, plan.width), mode="bilinear", antialias=True

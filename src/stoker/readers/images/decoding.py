@@ -184,12 +184,14 @@ def _resize(pixels: Pixels, box: Box, width: int, height: int) -> Pixels:
     import cykooz_resizer as resizer
 
     left, top, right, bottom = box
-    x, y = int(left), int(top)
+    x = int(left)
+    y = int(top)
     pixels = pixels[y : math.ceil(bottom), x : math.ceil(right)]
     rows, columns, _ = pixels.shape
     if (right - left, bottom - top) == (columns, rows) == (width, height):
         return pixels
-    left, top = left - x, top - y
+    left = left - x
+    top = top - y
     kind = resizer.PixelType.U8x3
     target = resizer.ImageData(width, height, kind)
     options = resizer.ResizeOptions(

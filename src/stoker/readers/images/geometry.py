@@ -97,7 +97,8 @@ def _central_box(width: int, height: int, out_width: int, out_height: int) -> Bo
     """Rounded as Resize followed by CenterCrop rounds."""
     resized_width = max(out_width, out_height * width // height)
     resized_height = max(out_height, out_width * height // width)
-    left, top = round((resized_width - out_width) / 2), round((resized_height - out_height) / 2)
+    left = round((resized_width - out_width) / 2)
+    top = round((resized_height - out_height) / 2)
     return (
         left * width / resized_width,
         top * height / resized_height,
@@ -111,13 +112,14 @@ def _random_box(width: int, height: int, rng: np.random.Generator) -> Box:
         share, aspect, across, down = rng.random(4).tolist()
         area = width * height * (MIN_AREA + share * (1 - MIN_AREA))
         ratio = MAX_ASPECT_RATIO ** (2 * aspect - 1)
-        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        wide = round(math.sqrt(area * ratio))
+        high = round(math.sqrt(area / ratio))
         if 0 < wide <= width and 0 < high <= height:
-            left, top = int(across * (width - wide + 1)), int(down * (height - high + 1))
+            left = int(across * (width - wide + 1))
+            top = int(down * (height - high + 1))
             return left, top, left + wide, top + high
-    wide, high = (
-        min(width, round(height * MAX_ASPECT_RATIO)),
-        min(height, round(width * MAX_ASPECT_RATIO)),
-    )
-    left, top = (width - wide) // 2, (height - high) // 2
+    wide = min(width, round(height * MAX_ASPECT_RATIO))
+    high = min(height, round(width * MAX_ASPECT_RATIO))
+    left = (width - wide) // 2
+    top = (height - high) // 2
     return left, top, left + wide, top + high

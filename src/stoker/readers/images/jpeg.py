@@ -80,8 +80,10 @@ def decode_region(
 ) -> tuple[NDArray[np.uint8], int, int] | None:
     """What `decode` gives round `box`, sooner, and its origin. None leaves the file to `decode`."""
     width, height = (-(-side // factor) for side in header.size)
-    left, top = int(box[0] / factor), int(box[1] / factor)
-    right, bottom = min(math.ceil(box[2] / factor), width), math.ceil(box[3] / factor)
+    left = int(box[0] / factor)
+    top = int(box[1] / factor)
+    right = min(math.ceil(box[2] / factor), width)
+    bottom = math.ceil(box[3] / factor)
     if _rows_to_decode(math.ceil(box[3]), factor) >= header.size[1]:
         bottom = height  # overwritten bytes may show only at the end
     pixels = images.decode_rgb(data, (left, top, right, bottom), factor)
@@ -117,7 +119,8 @@ def _run(data: Any, width: int, height: int, factor: int) -> tuple[NDArray[np.ui
     """The pixels are written even if libjpeg warns. It reports only its first warning."""
     import simplejpeg
 
-    width, height = -(-width // factor), -(-height // factor)
+    width = -(-width // factor)
+    height = -(-height // factor)
     pixels = np.empty((height, width, 3), np.uint8)
     scale = {"min_width": width, "min_height": height} if factor > 1 else {}
     try:

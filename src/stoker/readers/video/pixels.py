@@ -86,7 +86,8 @@ class Converter:
 
     def _plan(self, frame: Any) -> _Conversion:
         orientation = _orientation_of(frame)
-        height, width = frame.height, frame.width
+        height = frame.height
+        width = frame.width
         if self._size is not None:
             height, width = self._size[::-1] if orientation.transpose else self._size
         unscaled = (height, width) == (frame.height, frame.width)

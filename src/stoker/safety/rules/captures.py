@@ -85,7 +85,8 @@ def _open_videos() -> dict[_File, str]:
     videos = {}
     for descriptor in procfs.open_regular_files():
         with contextlib.suppress(OSError):
-            head, status = os.pread(descriptor, 512, 0), os.fstat(descriptor)
+            head = os.pread(descriptor, 512, 0)
+            status = os.fstat(descriptor)
             if looks_like_video(head):
                 file = _File(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
                 videos[file] = procfs.path_of(descriptor)

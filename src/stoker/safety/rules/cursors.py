@@ -140,7 +140,8 @@ def _is_split_by_worker(
     analysis: DatasetAnalysis, dataset: AnalysedDataset, use: AttributeUse
 ) -> bool:
     """Asking for the worker's id is not enough in worker_init_fn, where it is mostly for a seed."""
-    own, init = dataset.usage.names, analysis.init_usage.names
+    own = dataset.usage.names
+    init = analysis.init_usage.names
     if "get_worker_info" in own and not own.isdisjoint({"id", "num_workers"}):
         return True
     for set_up in analysis.init_usage.uses.values():  # as in: dataset.worker = worker_id
@@ -204,7 +205,8 @@ def _is_device(handle: Any) -> bool:
 
 def _is_stepped(dataset: AnalysedDataset, use: AttributeUse) -> bool:
     """Whether each sample moves it on. It may still be no more than a source of noise."""
-    value, called = use.value, use.methods_called
+    value = use.value
+    called = use.methods_called
     in_turn = dataset.key_use < KeyUse.SELECTS
     if is_a(value, QUEUES):  # one that is given back to is a pool
         return in_turn and bool(called & TAKING) and not called & GIVING

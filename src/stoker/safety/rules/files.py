@@ -51,7 +51,8 @@ class _OpenFile(NamedTuple):
         return self.offset >= self.status.st_size
 
     def watched(self, *, is_shared: bool) -> WatchedFile:
-        descriptor, node = self.descriptor, self.node
+        descriptor = self.descriptor
+        node = self.node
         name = os.path.realpath(procfs.path_of(descriptor)) if node is None else node.path
         inode = self.status.st_ino
         return WatchedFile(descriptor, inode, self.offset, self.is_at_end, is_shared, name)

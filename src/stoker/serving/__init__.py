@@ -166,7 +166,8 @@ def warn_of_no_position(
 
 def impose_workers(loader: Any) -> None:
     """Put the num_workers from install() in place of the script's, where that is safe."""
-    dataset, asked = loader.dataset, loader.num_workers
+    dataset = loader.dataset
+    asked = loader.num_workers
     workers = options.defaults_for(dataset).get("num_workers")
     if workers is None or left_to_torch(loader) is not None:
         return
