@@ -81,7 +81,7 @@ def compare(bench: Bench, dataset: Any, batch_size: int, ours: dict[str, Any]) -
 
 @row("photos", "ImageNet-sized JPEGs, the usual augmentation")
 def photos(bench: Bench) -> None:
-    count = 2048
+    count = 1536
     write_photos(bench.folder, 64, count, (500, 375))
     steps = transforms.Compose([transforms.RandomResizedCrop(224), *AUGMENT])
     ours = {
@@ -132,13 +132,17 @@ class Volumes(Dataset[Any]):
 
 def monai_volumes(paths: list[Path], **options: Any) -> Any:
     from monai.data import CacheDataset
-    from monai.transforms import Compose, Randomizable
+    from monai.transforms import Compose, Randomizable, Transform
 
-    class Crop(Randomizable):
+    class Read(Transform):  # it caches what comes before the first random Transform
+        def __call__(self, path: Path) -> Any:
+            return read_volume(path)
+
+    class Crop(Randomizable, Transform):
         def __call__(self, volume: Any) -> Any:
             return random_crop(volume)
 
-    return CacheDataset(paths, Compose([read_volume, Crop()]), progress=False, **options)
+    return CacheDataset(paths, Compose([Read(), Crop()]), progress=False, **options)
 
 
 def memory_of_two_ranks(make: Callable[[], Any]) -> float:

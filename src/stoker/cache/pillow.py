@@ -174,6 +174,8 @@ def _same(value: Any, before: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
+    if type(value) is list and set(map(type, value)) <= {int}:  # a quantization table
+        return True
     if type(value) is dict:
         return _is_plain(list(value.items()))
     return (

@@ -161,30 +161,39 @@ class Store:
     def put(self, key: bytes, parts: Sequence[Buffer]) -> bool:
         """Adds the parts, joined, unless the key is there. False: there is no room."""
         size = sum(map(len, parts))
-        if not self.has_room(size):
-            return False
         with self._locked() as is_held:
             header = self._read_header()
-            if not is_held or isinstance(self._probe(header, key), Entry):
+            slot = self._probe(header, key)
+            if not is_held or isinstance(slot, Entry):
                 return True
+            if header.entries >= MAX_LOAD * header.slots:
+                if not self._grow_index(header):
+                    return False
+                header = self._read_header()
+                slot = self._probe(header, key)
             at = self._reserve(header, size)
-        if at is None:
-            return False
-        self._fill(at, [_PREFIX.pack(key[-8:], size), *parts], _PREFIX.size + size)
+            if at is None:
+                return False
+            parts = [_PREFIX.pack(key[-8:], size), *parts]
+            if size < MIN_PARALLEL_WRITE:
+                self._write(at, b"".join(parts))
+                self._enter(slot, key, at)
+                return True
+        self._fill(at, parts, _PREFIX.size + size)
         with self._locked() as is_held:
-            if is_held and type(slot := self._probe(self._read_header(), key)) is int:
-                self._write(slot, (_tag(key) << _OFFSET_BITS | at // _UNIT).to_bytes(8, "little"))
+            if is_held:
+                self._enter(self._probe(self._read_header(), key), key, at)
         return True
 
+    def _enter(self, slot: Entry | int | None, key: bytes, at: int) -> None:
+        if type(slot) is int:
+            self._write(slot, (_tag(key) << _OFFSET_BITS | at // _UNIT).to_bytes(8, "little"))
+
     def _reserve(self, header: _Header, size: int) -> int | None:
-        if header.entries >= MAX_LOAD * header.slots:
-            if not self._grow_index(header):
-                return None
-            header = self._read_header()
         step = ALIGNMENT if size >= MIN_ALIGNED else _UNIT
         start = -(-(header.end + _PREFIX.size) // step) * step
         after = header._replace(end=start + size, entries=header.entries + 1)
-        if after.used > header.capacity:
+        if after.used > header.capacity or size > MAX_ENTRY_BYTES:
             return None
         # The job may have grown since the size was checked, and the kernel would kill for it.
         is_due = after.end // _MEMORY_CHECK_BYTES != header.end // _MEMORY_CHECK_BYTES
@@ -220,8 +229,6 @@ class Store:
 
     def _fill(self, at: int, parts: Sequence[Buffer], size: int) -> None:
         """The kernel runs one write to a file at a time. A mapping costs more, but never waits."""
-        if size < MIN_PARALLEL_WRITE:
-            return self._write(at, b"".join(parts))
         is_alone = not on_linux_route() or self._try_lock(_WRITE_LOCK)
         try:
             mapping = (
