@@ -30,10 +30,10 @@ import time, timm.optim, timm.utils, torch
 from timm.data import create_dataset, create_loader
 
 timm.utils.random_seed(0)
-model = timm.create_model("{model}", num_classes=10)
+model = timm.create_model("mobilenetv3_small_050", num_classes=10)
 optimizer = timm.optim.create_optimizer_v2(model, "sgd", lr=0.01)
 loader = create_loader(
-    create_dataset("", "."), {pixels}, 32, is_training=True, auto_augment="rand-m9-mstd0.5",
+    create_dataset("", "."), 128, 32, is_training=True, auto_augment="rand-m9-mstd0.5",
     interpolation="random", re_prob=0.25, num_workers=2, device=torch.device("cpu"),
 )
 began = time.perf_counter()
@@ -87,15 +87,10 @@ def compare(bench: Bench, script: str) -> None:
         bench.report(f"{what}, speed-up", ratios(torchs, stokers))
 
 
-def with_timm(model: str, pixels: int, count: int, bench: Bench) -> None:
-    write_image_folder(bench.folder, 64, count, SIZE)
-    compare(bench, TIMM.format(model=model, pixels=pixels))
-
-
-row("timm", "timm's loader with MobileNetV3")(partial(with_timm, "mobilenetv3_small_050", 224, 256))
-row("timm-light", "Likewise, with a model so light that loading is the limit")(
-    partial(with_timm, "test_efficientnet", 96, 1024)
-)
+@row("timm", "timm's loader, with RandAugment, training MobileNetV3")
+def with_timm(bench: Bench) -> None:
+    write_image_folder(bench.folder, 64, 384, SIZE)
+    compare(bench, TIMM)
 
 
 @row("ultralytics", "ultralytics training YOLO11n")

@@ -67,6 +67,13 @@ def resources():
     return children() | descriptors() | shm_entries() | buffer_mappings()
 
 
+def describe(resource):
+    try:
+        return str(resource)
+    except OSError:  # Wine does not tell the name of a process that is ending
+        return f"process {resource.pid}"
+
+
 class Baseline:
     """What was held when this was made."""
 
@@ -74,7 +81,7 @@ class Baseline:
         self.held = resources()
 
     def leaks(self):
-        return sorted(map(str, resources() - self.held))
+        return sorted(map(describe, resources() - self.held))
 
     def lasting_leaks(self):
         def clean_after_collection():
