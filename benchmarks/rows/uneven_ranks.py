@@ -41,6 +41,10 @@ class Rows(torch.utils.data.IterableDataset[Any]):
         return iter(self.rows)
 
 
+def _with_noise(rows: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(rows) + torch.rand(())
+
+
 def _epoch(policy: str, steps: int, options: Any) -> Step:
     import stoker
 
@@ -95,6 +99,7 @@ def _measure(options: Any, bench: Bench) -> None:
 for name, title, options in (
     ("no-workers", "The cost of each policy, without workers", {}),
     ("workers", "The same with a worker on each rank", {"num_workers": 1}),
-    ("no-look-ahead", "Without workers, and with a collate_fn", {"collate_fn": torch.stack}),
+    ("collate", "Without workers, and with a collate_fn", {"collate_fn": torch.stack}),
+    ("no-look-ahead", "Without workers, and with random draws", {"collate_fn": _with_noise}),
 ):
     row(name, title, runs=5)(partial(_measure, options))

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.messages import assert_mentions
 
+pytestmark = pytest.mark.timeout(300)  # each rank imports torch and a large library, twice
+
 SCRIPT = Path(__file__).with_name("ddp_script.py")
 
 

@@ -1,10 +1,14 @@
 """The pure decisions about uneven ranks."""
 
 import random
+from collections import UserDict
 
+import numpy as np
 import pytest
+import torch
 
 from stoker import DataLoader
+from stoker.engine import nesting
 from stoker.scheduling import uneven_ranks
 from stoker.scheduling.uneven_ranks import StreamCount, Supply, has_batch, unmatched_steps
 from tests.support.datasets import Stream
@@ -52,6 +56,28 @@ def test_the_look_ahead_fills_up_and_never_runs_dry(depth, in_process):
 )
 def test_the_steps_that_an_ended_rank_has_missed(own, ended, steps):
     assert unmatched_steps(own, ended) == steps
+
+
+KEPT = {"tensor": torch.zeros(4), "array": np.zeros(4), "list": [1]}
+
+
+@pytest.mark.parametrize(
+    ("make", "is_unshared"),
+    [
+        (lambda: {"a": [torch.ones(2)] * 2, "b": (np.ones(2), "text", [1, 2], ())}, True),
+        (lambda: UserDict(ids=torch.ones(2)), True),
+        (lambda: 7, True),
+        (lambda: KEPT, False),
+        (lambda: (KEPT["list"],), False),
+        (lambda: [KEPT["tensor"]], False),
+        (lambda: [KEPT["tensor"][:2]], False),
+        (lambda: [KEPT["array"][:2]], False),
+        (lambda: torch.from_numpy(KEPT["array"]), False),
+        (lambda: memoryview(KEPT["array"]), False),
+    ],
+)
+def test_only_a_batch_that_nothing_can_overwrite_waits_for_its_turn(make, is_unshared):
+    assert nesting.is_unshared([make()]) is is_unshared
 
 
 def test_a_bad_value_is_refused():

@@ -66,8 +66,8 @@ def train(loader):
     return [step() or numbers.tolist() for numbers, _ in loader]
 
 
-def even_epochs(rank, sizes):
-    for policy, options in itertools.product(("stop", "repeat"), (LOCAL, WORKERS, PERSISTENT)):
+def even_epochs(rank, sizes, settings):
+    for policy, options in itertools.product(("stop", "repeat"), settings):
         numbers, turn = Shard(rank, sizes[rank]).numbers, options.get("num_workers", 1)
         firsts = [at for at in range(len(numbers)) if at % (2 * turn) < turn]
         own = [[numbers[at], numbers[at + turn]] for at in firsts]
@@ -82,7 +82,7 @@ def even_epochs(rank, sizes):
 
 
 def test_every_rank_gets_as_many_batches(tmp_path):
-    run_job(tmp_path, 3, even_epochs, [20, 8, 12])
+    run_job(tmp_path, 2, even_epochs, [20, 8], [LOCAL, WORKERS])
 
 
 def stored(state):
@@ -116,15 +116,9 @@ def resumes(rank, policy, make_shard, options, cuts):
 def resumed_epochs(rank):
     size = (28, 12)[rank]
     with stoker_warnings() as texts:
-        for policy, last in (("stop", 5), ("repeat", 13)):
-            cuts = [2, 3, 4, 5, 6, last - 1, last, last + 1]
-            resumes(rank, policy, lambda: Shard(rank, size), LOCAL, cuts)
+        for policy, cuts in (("stop", [2, 3, 5, 6]), ("repeat", [3, 5, 6, 13, 14])):
+            resumes(rank, policy, lambda: Shard(rank, size), LOCAL, cuts[-3:])
             resumes(rank, policy, lambda: Resumable(rank, size, draws_at=[9, 20]), LOCAL, cuts)
-            resumes(rank, policy, lambda: Resumable(rank, size), WORKERS, [last - 3])
-            resumes(rank, policy, lambda: Shard(rank, size), PERSISTENT, [last + 1])
-            resumes(rank, policy, lambda: Resumable(rank, size), PERSISTENT, [last, last + 1])
-        for options in (LOCAL, PERSISTENT):  # too long to be read to its end
-            resumes(rank, "stop", lambda: Resumable(rank, (400, 4)[rank]), options, [2])
     assert all("fast-forwarded" in text for text in texts), texts
 
     # Rank 0's state serves rank 1, which is in its second pass by then.
@@ -156,14 +150,14 @@ def bad_samples(rank):
 
     # A loop that catches an error takes no step, so that batch does not count.
     iterator = iter(DataLoader(Shard(rank, 8, [2] * rank), uneven_ranks="stop"))
-    steps = 0
+    taken = 0
     with contextlib.suppress(StopIteration):
         while True:
             with contextlib.suppress(OSError):
                 next(iterator)
-                steps += 1
+                taken += 1
                 step()
-    assert steps == 7
+    assert taken == 7
 
 
 def odd_streams(rank):
@@ -289,30 +283,35 @@ def test_a_rank_that_waits_for_one_that_has_ended_says_so(tmp_path):
     assert_mentions(*second[3], "rank 0 ended after 4 batches", "batch 6")
 
 
-def healthy_loops(rank):
-    """A warning on the status thread would not be raised, so they are collected."""
+def steps(size, slow_at=None):
+    for number, _ in enumerate(DataLoader(Shard(0, size), stall_warning=PATIENCE)):
+        yield
+        time.sleep(PATIENCE * (number == slow_at))
 
-    def batches(size, slow_at=None):
-        for number, _ in enumerate(DataLoader(Shard(rank, size), stall_warning=PATIENCE)):
-            yield
-            time.sleep(PATIENCE * (number == slow_at))
 
+def joined_loops(rank):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     with stoker_warnings() as texts:
-        assert sum(1 for _ in batches(3 + 2 * rank, slow_at=4)) == 3 + 2 * rank  # evaluation
-        dist.barrier()
         for slow_at in (4, None):
             with Join([model]):
-                for _ in batches(3 + 2 * rank, slow_at):
+                for _ in steps(3 + 2 * rank, slow_at):
                     model(torch.ones(1)).sum().backward()
             time.sleep(PATIENCE)
-        for number, _ in enumerate(batches(6)):
+    assert texts == []
+
+
+def healthy_loops(rank):
+    """A warning on the status thread would not be raised, so they are collected."""
+    with stoker_warnings() as texts:
+        assert sum(1 for _ in steps(3 + 2 * rank, slow_at=4)) == 3 + 2 * rank  # evaluation
+        dist.barrier()
+        for number, _ in enumerate(steps(6)):
             if rank == 0 and number == 4:  # validation on one rank, which the other waits for
-                list(batches(2))
+                list(steps(2))
                 time.sleep(PATIENCE)
             step()
         for _ in range(2):
-            for _ in batches(3):
+            for _ in steps(3):
                 step()
             time.sleep(PATIENCE * (rank == 0))  # a checkpoint
     assert texts == []

@@ -9,9 +9,10 @@ from __future__ import annotations
 import copy
 import enum
 import struct
+import sys
 import types
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.compat import torch_private
 from stoker.errors import add_note
 from stoker.fetch.diagnosis import lacks_bottom
 from stoker.inspect import graph
@@ -59,6 +61,48 @@ def contents(batch: Any) -> Contents:
         elif _has_native_state(type(value)):
             is_complete = False
     return Contents(tensors, is_complete)
+
+
+def is_unshared(holder: list[Any]) -> bool:
+    """Whether nothing else can reach, and so overwrite, any part of what this list holds."""
+    yardstick = len(holder)
+    holder.append([])  # referred to once, whatever else this Python counts
+    try:
+        parts, references = _mutable_parts(holder)
+        others = {key: sys.getrefcount(parts[key]) - references[key] for key in parts}
+        usual = others[id(holder[yardstick])]
+    finally:
+        holder.pop()
+    return all(count == usual and _owns_its_memory(parts[key]) for key, count in others.items())
+
+
+def _mutable_parts(holder: list[Any]) -> tuple[dict[int, Any], Counter[int]]:
+    """By id: each part, and how often the others refer to it."""
+    parts: dict[int, Any] = {}
+    references: Counter[int] = Counter()
+    pending = list(holder)
+    while pending:
+        value = pending.pop()
+        is_fixed = isinstance(value, _LEAVES) and not isinstance(value, np.ndarray)
+        if is_fixed or (isinstance(value, tuple) and _are_atoms(value)):
+            continue
+        references[id(value)] += 1
+        if id(value) not in parts:
+            parts[id(value)] = value
+            pending += graph.attributes(value).values()
+            if isinstance(value, graph.CONTAINERS):
+                items = value.values() if isinstance(value, dict) else value
+                pending += () if _are_atoms(items) else items
+    return parts, references
+
+
+def _owns_its_memory(part: Any) -> bool:
+    if isinstance(part, torch.Tensor):
+        is_dense = part.layout is torch.strided and not part.is_nested
+        return is_dense and type(part) is torch.Tensor and torch_private.owns_its_memory(part)
+    if isinstance(part, np.ndarray):
+        return part.base is None and not part.dtype.hasobject
+    return isinstance(part, graph.CONTAINERS) or not _has_native_state(type(part))
 
 
 def _are_atoms(items: Iterable[Any]) -> bool:

@@ -24,6 +24,8 @@ from stoker.pool.supervisor import WorkersUnusable
 from stoker.scheduling import uneven_ranks
 from stoker.worker.state import WorkerState
 
+MAX_CHECKS = 4  # of a pass's batches, for whether the dataset or collate_fn keeps hold of them
+
 ANOTHER_PASS = object()
 """Returned in place of a batch: the iterator must start this rank's stream again."""
 
@@ -116,12 +118,11 @@ class EvenEpoch:
         self._follow_source()
         self._generators = None
         self._may_look_ahead = True
+        self._checks_left = 0
         if isinstance(source, SingleProcessIter) and not progress.is_repeating:
             self._generators = _SharedGenerators(source.generators())
-            # Anything else may be a buffer that the next batch is written to.
-            self._may_look_ahead = (
-                self._config.spec.batched and self._config.spec.collates_by_default
-            )
+            spec = self._config.spec
+            self._checks_left = 0 if spec.batched and spec.collates_by_default else MAX_CHECKS
 
     def _follow_source(self) -> None:
         """When the loop is level with it."""
@@ -202,6 +203,12 @@ class EvenEpoch:
         if batch is END:
             self._stream_ended = True
             return
+        if self._checks_left and error is None:  # the next batch may be written to the same buffer
+            holder = [batch]
+            batch = None
+            self._may_look_ahead = nesting.is_unshared(holder)
+            self._checks_left = self._checks_left - 1 if self._may_look_ahead else 0
+            batch = holder.pop()
         if self._batch_bytes is None and error is None:
             tensors = nesting.contents(batch).tensors
             self._batch_bytes = sum(one.numel() * one.element_size() for one in tensors)

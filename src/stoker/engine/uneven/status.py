@@ -76,7 +76,7 @@ class StatusThread:
         """What the watches want the others to read. Only they change it, and never in place."""
         self.watches: list[Watch] = []
         self._group = weakref.ref(group)
-        self._published = self.status
+        self._published: RankStatus | None = None
         self._connection: Any = None
         self._wake = threading.Event()
         self._is_stopped = False
