@@ -142,7 +142,7 @@ class GrowthMonitor:
         if copied and self._metrics.start_method == "fork":
             found = max(copied, key=lambda one: one.length)
             return (
-                f"MemoryReading the {found.length:,} items of {found.path} writes to their reference "
+                f"Reading the {found.length:,} items of {found.path} writes to their reference "
                 "counts, so each worker ends up with a copy. Use a stoker.SharedList, or an array."
             )
         if self.in_worker is None:
