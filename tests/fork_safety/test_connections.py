@@ -12,9 +12,11 @@ import socket
 import socketserver
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.data import get_worker_info
 
 from stoker import DataLoader, PerWorker
 from tests.support.compare import assert_same, record_run, values
@@ -171,9 +173,10 @@ def test_connections_made_for_each_worker_are_left_to_them(server):
     assert values(loader) == values(loader) == EVERYTHING
 
 
-def ask_under_a_lock():
-    with serving() as server:
-        client, lock = Native(server.server_address), multiprocessing.Lock()
+def ask_under_a_lock(is_managed):
+    with multiprocessing.Manager() as manager, serving() as server:
+        client = Native(server.server_address)
+        lock = (manager if is_managed else multiprocessing).Lock()
 
         def ask(index):
             with lock:
@@ -182,8 +185,42 @@ def ask_under_a_lock():
         return values(DataLoader(InWorkers(Computed(ask)), 4, num_workers=2))
 
 
-def test_a_connection_that_is_used_under_a_lock_stays_shared():
-    assert isolated(ask_under_a_lock) == EVERYTHING
+@pytest.mark.parametrize("is_managed", [False, True])
+def test_a_connection_that_is_used_under_a_lock_stays_shared(is_managed):
+    assert isolated(ask_under_a_lock, is_managed) == EVERYTHING
+
+
+def test_a_connection_that_one_worker_was_given_is_left_with_no_answer_unread(server):
+    dataset = Asks(Native, server.server_address)
+    loader = DataLoader(
+        dataset,
+        4,
+        num_workers=2,
+        worker_init_fn=lambda n: setattr(get_worker_info().dataset, "number", n),
+    )
+    with warns_once("connection"):
+        assert values(loader) == EVERYTHING
+
+
+def test_an_only_worker_may_read_an_answer_in_a_later_batch(server):
+    client = Native(server.server_address)
+
+    def load(index):
+        return client.receive()[0] if index else os.write(client.descriptor, bytes([7]))
+
+    assert values(DataLoader(Computed(load, 2), num_workers=1)) == [1, 7]
+
+
+def test_a_socket_pair_with_a_timeout_is_guarded_too():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.settimeout(20)
+        theirs.sendall(bytes(EVERYTHING))
+        with warns_once("connection"):
+            assert (
+                values(DataLoader(Computed(lambda _: ours.recv(1)[0]), 4, num_workers=2))
+                == EVERYTHING
+            )
 
 
 def test_a_socket_that_is_only_written_to_gets_every_byte(server):
@@ -209,7 +246,10 @@ def test_a_message_larger_than_a_sockets_buffer_reaches_the_training_process():
 
 def test_a_program_on_pipes_is_left_to_one_worker():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["cat"], text=True, **pipes) as program:
+    with (
+        ThreadPoolExecutor(1) as other_thread,
+        other_thread.submit(subprocess.Popen, ["cat"], text=True, **pipes).result() as program,
+    ):
 
         def ask(index):
             print(index, file=program.stdin, flush=True)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -197,20 +198,29 @@ def test_workers_do_not_share_a_kept_connection(place, url, own_module):
         assert dataset[1] == [1, our_port]
 
 
+class Config:
+    offset = 0
+
+
 def scaled_outside_forks(index, imported_by=os.getpid()):  # noqa: B008
     if os.getpid() != imported_by:
         raise RuntimeError(
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
             "you must use the 'spawn' start method"
         )
-    return index * SCALE
+    return index * SCALE + Config.offset + (torch.ones(()).dtype is torch.float64)
 
 
 def test_a_fresh_interpreter_in_place_of_a_fork_gets_the_current_globals(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 10)
     loader = DataLoader(Computed(scaled_outside_forks), 4, num_workers=1)
-    with stoker_warnings():
-        assert values(loader) == [10 * index for index in EVERYTHING]
+    monkeypatch.setattr(Config, "offset", 2)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with warns_once("spawned"):
+            assert values(loader) == [10 * index + 3 for index in EVERYTHING]
+    finally:
+        torch.set_default_dtype(torch.float32)
     assert (loader.stats().workers, loader.stats().start_method) == (1, "spawn")
 
 
@@ -226,6 +236,7 @@ CHANGES = {
     "closure": (closure(1), closure(2)),
     "view": (NUMBERS[:100], NUMBERS[500:]),
     "object array": (np.array(["a", None]), np.array(["b", None])),
+    "object of a library": (Fraction(1, 2), Fraction(1, 3)),
     "dtype": (torch.float32, torch.float16),
 }
 
@@ -262,6 +273,15 @@ class NamesItsBase(Subset):
 
 def test_an_attribute_first_set_after_the_workers_started_is_reported():
     assert_change_is_reported(ClassDefault(), "offset", 1)
+
+
+def test_a_change_to_a_class_that_holds_settings_is_reported(monkeypatch):
+    dataset = Computed(lambda index: index + Config.offset)
+    with DataLoader(dataset, 8, num_workers=1, persistent_workers=True) as loader:
+        list(loader)
+        monkeypatch.setattr(Config, "offset", 1)
+        with warns_once("Config.offset", "persistent"):
+            list(loader)
 
 
 def test_a_change_that_only_a_library_base_class_reads_is_reported():

@@ -1,5 +1,8 @@
 """The judgement of workers' first samples, with no process."""
 
+import collections
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -69,13 +72,15 @@ def test_equal_samples_count_even_if_the_dataset_splits_itself():
 @pytest.mark.parametrize("is_iterable", [False, True])
 def test_an_irregular_field_counts_by_itself(is_iterable):
     assert verdict(*beside_noise(SHUFFLED), is_iterable=is_iterable).field == 1
-    split = verdict(*beside_noise(SHUFFLED), is_iterable=is_iterable, splits=True)
+    assert verdict(*beside_noise(SHUFFLED), is_iterable=is_iterable, splits=True)  # a mere seeding
+    split = verdict(*beside_noise(SHUFFLED), is_iterable=is_iterable, splits=True, divides=True)
     assert (split is None) == is_iterable
 
 
 REGULAR = {
     "step": RECORDS,
     "schedule": [0.9**step for step in RECORDS],
+    "wave": [np.sin(step / 3) for step in RECORDS],
     "name": [f"sample_{step}" for step in RECORDS],
     "grid": [torch.tensor(divmod(step, 8)) * torch.tensor([11, 1]) for step in RECORDS],
     "positions": [torch.arange(4) + 4 * step for step in RECORDS],
@@ -92,6 +97,12 @@ def test_a_field_that_runs_like_a_counter_needs_a_cursor_too(name):
 @pytest.mark.parametrize("values", [[3] * 64, [step // 2 for step in range(64)], [0, 1, 2] * 20])
 def test_a_constant_divided_or_cycling_field_is_no_repeat(values):
     assert not verdict(*beside_noise(values), suspicion=Suspicion.READS_RECORDS)
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, collections.UserDict])
+def test_any_record_is_compared_field_by_field(kind):
+    streams = [[kind(noise=a, name=b) for a, b in each] for each in beside_noise(SHUFFLED)]
+    assert verdict(*streams).field == 1
 
 
 def test_ragged_labels_count():

@@ -1,5 +1,6 @@
 """Which open files keep one offset for all processes, and what is said when that is in doubt."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -58,6 +59,34 @@ def test_an_only_worker_reads_on_from_epoch_to_epoch(read, path):
     with path.open("rb", buffering=0) as file:
         epochs = [values(DataLoader(ReadsOn(file, read), 4, num_workers=1)) for _ in range(4)]
     assert [number for epoch in epochs for number in epoch] == EVERYTHING
+
+
+class WrapsAround(IterableDataset):
+    def __init__(self, file, lock):
+        self.file = file
+        self.lock = lock
+
+    def __iter__(self):
+        for _ in range(6):
+            with self.lock:
+                if not (byte := self.file.read(1)):
+                    self.file.seek(0)
+                    byte = self.file.read(1)
+            yield byte[0]
+
+
+def read_around(path, workers):
+    lock = multiprocessing.Lock() if workers > 1 else contextlib.nullcontext()
+    with path.open("rb", buffering=0) as file:
+        loader = DataLoader(WrapsAround(file, lock), 6, num_workers=workers)
+        return [sorted(values(loader)) for _ in range(3)]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_file_that_wraps_around_at_its_end_is_read_on_too(workers, path):
+    size = 6 * workers
+    expected = [sorted(n % COUNT for n in range(e * size, (e + 1) * size)) for e in range(3)]
+    assert isolated(read_around, path, workers) == expected
 
 
 def test_an_only_worker_that_seeks_leaves_the_offset_alone(tmp_path):

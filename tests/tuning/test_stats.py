@@ -12,6 +12,7 @@ import stoker
 from stoker.engine.metrics import Metrics
 from stoker.fetch.timing import Stopwatch, Timing
 from stoker.fetch.worker_status import private_status
+from tests.support.datasets import Computed
 
 PLACES = [{}, {"threads": 2}, {"num_workers": 2}, {"num_workers": 2, "schedule": "sample"}]
 
@@ -128,3 +129,16 @@ def test_asking_at_every_step_seldom_weighs_the_workers(monkeypatch):
     loader = stoker.DataLoader(range(20), num_workers=1)
     assert [loader.stats().worker_memory for _ in loader] == [[1]] * 20
     assert len(weighed) == 1
+
+
+def test_the_times_of_a_batch_that_failed_are_not_put_down_to_the_next():
+    def load(index):
+        time.sleep(0.002 * (index == 2))
+        return 1 // (index != 3)
+
+    loader = stoker.DataLoader(Computed(load, 5), 4)
+    iterator = iter(loader)
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    assert next(iterator).tolist() == [1]
+    assert [sample.index for sample in loader.stats().slowest] == [4]

@@ -74,15 +74,17 @@ class WorkerInfo(_TorchWorkerInfo):
     """torch's, which also notices if anything asks how many workers there are, or which this is."""
 
     consulted = False
+    counted = False  # it was asked how many there are, as a split must and a seeding need not
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("id", "num_workers"):
             WorkerInfo.consulted = True
+            WorkerInfo.counted |= name == "num_workers"
         return super().__getattribute__(name)
 
 
 def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
-    WorkerInfo.consulted = False
+    WorkerInfo.consulted = WorkerInfo.counted = False
     _worker._worker_info = WorkerInfo(id=worker, num_workers=workers, seed=seed, dataset=dataset)
 
 

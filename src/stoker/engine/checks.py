@@ -55,8 +55,9 @@ class ErrorCounter:
                 done = "skipped" if spec.on_error == "skip" else "replaced"
                 self._state.warnings.warn(
                     "error",
-                    f"Sample {show(key)} was {done}: {failure.summary}\nOthers in this epoch are "
-                    f"{done} without a warning, up to max_errors={spec.max_errors}. "
+                    f"Sample {show(key)} was {done}: {failure.description}\n"
+                    f"Others in this epoch are {done} without a warning, up to "
+                    f"max_errors={spec.max_errors}. "
                     "loader.stats().errors lists them.",
                 )
 

@@ -197,7 +197,7 @@ class LoaderIterator(TorchAttributes):
         assert saved is not None and checkpoint.base_seed is not None
         self._base_seed = checkpoint.base_seed
         self._open_source(checkpoint.base_seed, checkpoint)
-        # Replaying the sampler moves the RNG states, so those that the loop is to have are set last.
+        # Replaying the sampler moves the RNG states, so the loop's are set last.
         rng_states = sampler.rng_states(all_globals=True)
         rng_states.update(checkpoint.rng_states if is_first_since_load else {})
         counters = sampler.counters()

@@ -70,7 +70,12 @@ class WorkerChecks:
         self._field_names = self._field_names or report.field_names
         self._cursor = self._cursor or report.cursor
         repeat = self._repeats.add(
-            worker, report.digests, splits=report.splits, ended=ended, suspicion=report.suspicion
+            worker,
+            report.digests,
+            splits=report.splits,
+            divides=report.divides,
+            ended=ended,
+            suspicion=report.suspicion,
         )
         if report.cursor_is_common:
             self._warn(

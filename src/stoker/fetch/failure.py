@@ -74,6 +74,11 @@ class Failure:
         """A RuntimeError for something that raised nothing, such as a crash."""
         return cls(_lineage(RuntimeError), report.partition("\n")[0], report)
 
+    @property
+    def description(self) -> str:
+        """One line for an exception. For a crash the whole report, as only its stack says why."""
+        return self.report if self.report.startswith(self.summary) else self.summary
+
     def prefixed(self, opening: str) -> Failure:
         return replace(self, report=opening + self.report)
 

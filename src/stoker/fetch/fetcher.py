@@ -119,6 +119,8 @@ class Fetcher:
         return Timing(began, collate_seconds, pack_seconds, len(self.keys), slowest, self.threads)
 
     def forget(self) -> None:
+        if self.stopwatch.times:  # of a batch that failed
+            self.stopwatch.times.clear()
         self.samples = []
         self.keys = ()
         self.dropped = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import io
 import os
 import socket
@@ -46,6 +47,27 @@ def named_globals(spec: FetchSpec) -> list[tuple[str, str, Any]]:
             if is_users and name in scope and not (is_code or is_own_pid):
                 found[str(module), name] = scope[name]
     return [(*address, value) for address, value in found.items()]
+
+
+def class_settings(spec: FetchSpec) -> list[tuple[type, str, Any]]:
+    """The class, name and value of each datum in the user's own classes, as in `class Config:`."""
+    classes = [node.value for node in walk(spec, whole=True) if graph.is_a(node.value, type)]
+    own = {
+        id(base): base for kind in classes for base in kind.__mro__ if not graph.is_installed(base)
+    }
+    return [
+        (kind, name, value)
+        for kind in own.values()
+        if not issubclass(kind, enum.Enum)
+        for name, value in vars(kind).items()
+        if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
+    ]
+
+
+def sockets_with_timeouts(spec: FetchSpec) -> set[int]:
+    """Their descriptors. To the system these look non-blocking, but their owners wait on them."""
+    found = [node.value for node in walk(spec) if graph.is_a(node.value, socket.socket)]
+    return {each.fileno() for each in found if each.gettimeout()}
 
 
 def holder_of(spec: FetchSpec, descriptors: Sequence[int]) -> str:

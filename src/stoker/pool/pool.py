@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stoker.fetch import reports
@@ -105,6 +106,15 @@ class WorkerPool:
         for worker in workers:
             self._vacate(self._slots.pop(worker))
             self._joining.discard(worker)
+
+    def let_finish(self, workers: Collection[int], seconds: float) -> bool:
+        """Whether these have exited within that time, after the samples that they are on."""
+        processes = [slot.worker for number, slot in self._slots.items() if number in workers]
+        deadline = time.monotonic() + seconds
+        running = [process for process in processes if process.is_alive()]
+        for process in running:
+            process.ask_to_stop()
+        return all(process.wait_for_exit(deadline) for process in running)
 
     def kill(self, worker: int) -> None:
         self._vacate(self._slots[worker])

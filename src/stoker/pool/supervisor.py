@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -33,6 +34,7 @@ _BLAMES_FORK = re.compile(
     re.IGNORECASE,
 )
 _MAX_PATH_SHOWN = 60
+_TO_FINISH_A_REQUEST = 30.0  # seconds
 _MAX_TRIALS = 3  # for a loader, since a slow dataset would have each of its batches tried
 _IN_DATASET = (Phase.SAMPLE, Phase.GETITEMS)
 _REPLACED = (
@@ -41,9 +43,10 @@ _REPLACED = (
 )
 _SPAWNED = (
     "A spawned worker loaded the same batch, so the fork is the cause: this loader's workers are "
-    "now spawned, and give the same batches and random draws. They get the globals that the "
-    "dataset's own code names, but no other change to a module.\n"
-    'Fix: To skip the failed attempt, pass multiprocessing_context="spawn".'
+    "now spawned, with the same seeds. They get those globals and class attributes that your "
+    "loading code names and that can be pickled, but no other change made since the imports.\n"
+    'Fix: None is needed. multiprocessing_context="spawn" would skip the failed attempt but, as in '
+    "torch, give workers no value that the script sets under its __main__ guard."
 )
 _REFUSALS = {
     Action.FAIL_REPEATS: "It is not replaced: a new worker would repeat records already given.",
@@ -228,7 +231,11 @@ class Supervisor:
         history = self._history
         inode = status.connection
         use = status.connection_use
-        found = connections.find(connections.open_descriptors(), parent=os.getpid())
+        found = connections.find(
+            connections.open_descriptors(),
+            parent=os.getpid(),
+            with_timeouts=functools.partial(discovery.sockets_with_timeouts, self._spec),
+        )
         connection = next((each for each in found if each.inode == inode), None)
         holder = (
             None if connection is None else discovery.holder_of(self._spec, connection.ends[inode])
@@ -447,6 +454,10 @@ class Supervisor:
             untried = f"\nNo spawned worker can take over: {history.spawn_problem}."
             report = report._replace(seen=report.seen + untried)
         if action is Action.LOAD_IN_PROCESS:
+            owners = {owner for owner in history.connections.values() if owner is not None}
+            if not self._pool.let_finish(owners, _TO_FINISH_A_REQUEST):
+                unread = "A worker that had it to itself has left an answer unread."
+                raise RuntimeError(f"{report.seen} {unread}\nFix: {CONNECT_PER_WORKER}")
             history.hazard = self._connection_hazard or Hazard(0, report.seen, BUILD_PER_WORKER)
             raise WorkersUnusable(report.seen)
         if action in _REFUSALS:

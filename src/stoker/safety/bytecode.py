@@ -23,6 +23,8 @@ ADVANCE = "<advance>"  # assigned a value that is computed from itself
 ARGUMENT = "<argument>"  # used as a subscript, handed to a call, or returned
 SUBSCRIPT = "<subscript>"  # chooses an item to read
 LENGTH = "<length>"
+SEEKS = "<seeks>"  # in any way but the next
+WRAPS = "<wraps>"  # seek(0) under a condition, as at the end of a file
 CALLED = "<called>"  # called with arguments
 NEXT = "<next>"
 LOOP = "<loop>"
@@ -60,6 +62,7 @@ class _Value(NamedTuple):
     chain: Chain | None = None
     origins: frozenset[str] = frozenset()  # the arguments that it was computed from
     literal: str | None = None
+    is_zero: bool = False
 
 
 _UNKNOWN = _Value()
@@ -225,6 +228,9 @@ class _Interpreter:
         arguments = taken[len(taken) - count :]
         callee = next((value.chain for value in head if value.chain), ("",))
         name = callee[-1]
+        if name == "seek":
+            wraps = self._has_branched and [value.is_zero for value in arguments] == [True]
+            self._extend(_Value(callee[:-1] or None), WRAPS if wraps else SEEKS)
         if callee == ("super",):
             self._stack.append(_Value((SUPER,)))
         elif name in _ONLY_LOOKING or name.endswith(("Error", "Exception", "StopIteration")):
@@ -278,6 +284,8 @@ class _Interpreter:
             stack.append(_Value(iterable.chain and (*iterable.chain, ITEM)))
         elif name == "FOR_ITER":
             stack += stack[-1:] or [_UNKNOWN]
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT") and type(instruction.argval) is int:
+            stack.append(_Value(is_zero=not instruction.argval))
         elif name == "LOAD_CONST" and type(instruction.argval) is str:
             stack.append(_Value(literal=instruction.argval))
         elif name.startswith(("LOAD_", "PUSH_")):

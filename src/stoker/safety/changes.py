@@ -185,4 +185,6 @@ def _summary(value: Any, depth: int) -> object:
         items = graph.probe(value)[: 64 if depth == 2 else 3 * depth] if depth > 0 else []
         parts = [(_summary(key, 0), _summary(item, depth - 1)) for key, item in items]
         return graph.size(value), parts
-    return id(type(value))
+    # An object that is looked into may be replaced by its equal. Of any other, nothing can be told.
+    is_looked_into = _is_configuration(value) and not graph.is_a(value, type)
+    return id(type(value)) if is_looked_into else id(value)

@@ -9,7 +9,7 @@ import random
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from stoker.errors import show
 from stoker.fetch import rng_state
 from stoker.inspect import graph
 from stoker.scheduling.repeats import SampleDigest
+
+_Path = tuple[tuple[Any, bool], ...]  # each key, and whether it is an attribute's name
 
 _VALUES_HASHED = 1024
 _MAX_FIELDS = 32
@@ -35,17 +37,36 @@ def sample_digest(key: Any, sample: Any) -> SampleDigest:
 
 def field_names(sample: Any) -> list[str]:
     paths = (path for path, _ in itertools.islice(_fields(sample), _MAX_FIELDS))
-    return ["sample" + "".join(f"[{show(key)}]" for key in path) for path in paths]
+    return [
+        "sample" + "".join(f".{key}" if is_name else f"[{show(key)}]" for key, is_name in path)
+        for path in paths
+    ]
 
 
-def _fields(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _fields(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     """A list is taken apart only if it is the sample itself: others are mostly data."""
-    is_sequence = type(value) is tuple or (not path and isinstance(value, list | tuple))
-    if len(path) == _MAX_DEPTH or not (is_sequence or isinstance(value, dict)):
+    parts: Iterable[tuple[Any, Any]] = ()
+    is_object = False
+    if len(path) == _MAX_DEPTH or graph.is_atom(value) or _is_array_or_image(value):
+        pass
+    elif isinstance(value, tuple) or (isinstance(value, list) and not path):
+        parts = enumerate(value)
+    elif isinstance(value, dict):
+        parts = dict.items(value)
+    elif not isinstance(value, list):
+        parts = graph.attributes(value).items()
+        is_object = True
+    is_leaf = True
+    for key, field in parts:
+        is_leaf = False
+        yield from _fields(field, (*path, (key, is_object)))
+    if is_leaf:
         yield path, value
-        return
-    for key, field in enumerate(value) if is_sequence else dict.items(value):
-        yield from _fields(field, (*path, key))
+
+
+def _is_array_or_image(value: Any) -> bool:
+    image = getattr(sys.modules.get("PIL.Image"), "Image", ())
+    return graph.is_a(value, (torch.Tensor, np.ndarray, np.generic)) or graph.is_a(value, image)
 
 
 def _describe(value: Any, depth: int = _MAX_DEPTH) -> tuple[int, float]:

@@ -33,6 +33,7 @@ class WorkerReport:
     digests: list[SampleDigest] = field(default_factory=list)
     field_names: list[str] = field(default_factory=list)  # of its first sample
     splits: bool = False  # the dataset or worker_init_fn may tell the workers apart
+    divides: bool = False  # it has also asked how many there are
     suspicion: Suspicion = Suspicion.NONE
     # For each generator of the dataset's that was drawn from, what equal draws have in common.
     draws: dict[str, set[int]] = field(default_factory=dict)
@@ -155,6 +156,7 @@ class WorkerMonitor:
         report = self._pending or WorkerReport()
         self._pending = None
         report.splits = torch_private.WorkerInfo.consulted or self._init_splits
+        report.divides = torch_private.WorkerInfo.counted
         report.suspicion = self._suspicion
         report.cursor_is_common = self._cursor_is_certain and not report.splits
         return report

@@ -254,7 +254,8 @@ def _part(value: Any, name: str) -> Any:
         return dict.get(value, name[1:-1], _MISSING) if is_a(value, dict) else _MISSING
     found = graph.attributes(value).get(name, _MISSING)
     if found is _MISSING:
-        for kind in filter(graph.is_users, type(value).__mro__):
+        kinds = value.__mro__ if is_a(value, type) else type(value).__mro__
+        for kind in filter(graph.is_users, kinds):
             if name in vars(kind) and not hasattr(type(vars(kind)[name]), "__get__"):
                 return vars(kind)[name]
     return found

@@ -60,6 +60,7 @@ class RepeatDetector:
         self._batches = [0] * workers
         self._ended: set[int] = set()
         self._judged = 0, False
+        self._divides = False  # a copy has asked how many workers there are
         self.splits = False
         """Whether a worker's copy has asked which worker it is."""
 
@@ -73,12 +74,14 @@ class RepeatDetector:
         batch: list[SampleDigest],
         *,
         splits: bool = False,
+        divides: bool = False,
         ended: bool = False,
         suspicion: Suspicion = Suspicion.NONE,
     ) -> Repeat | None:
         self._samples[worker] += batch
         self._batches[worker] += bool(batch)
         self.splits |= splits
+        self._divides |= divides
         if ended:
             self._ended.add(worker)
         workers = len(self._samples)
@@ -109,7 +112,7 @@ class RepeatDetector:
         hashes = [[sample.hashes for sample in start] for start in starts]
         if _alike(hashes) and _is_varied(hashes[0]):
             return Repeat(count, None)
-        if self.splits and self._is_iterable:  # such as the same places in different images
+        if self._divides and self._is_iterable:  # such as the same places in different images
             return None
         reads_records = suspicion is Suspicion.READS_RECORDS and not self.splits
         for field in range(min(len(sample) for start in hashes for sample in start)):
@@ -119,6 +122,8 @@ class RepeatDetector:
                 counts = reads_records or not _is_regular(first)
                 if (_is_varied(column[0]) and counts) or _are_ragged_labels(column[0]):
                     return Repeat(count, field)
+            elif self.splits and self._is_iterable:
+                continue
             elif whole and _overlap(column):  # each worker has shuffled the same records
                 return Repeat(count, field)
             elif (suspicion or self._is_iterable) and count >= _MIN_SAMPLES_IF_CLOSE:
@@ -170,7 +175,10 @@ def _is_regular(levels: _Levels) -> bool:
     steps = np.diff(levels)
     is_monotonic = (steps >= 0).all() or (steps <= 0).all()
     has_few_steps = len(np.unique(steps.astype(np.float32))) <= max(2, len(steps) // 4)
-    return bool(is_monotonic or has_few_steps)
+    scale = max(_spread(levels), float(np.ptp(levels)) / 2)
+    is_smooth = np.abs(np.diff(steps)).max(initial=0) < _CLOSE * scale
+    is_a_trend = np.median(np.abs(steps)) < _CLOSE * _spread(levels)
+    return bool(is_monotonic or has_few_steps or is_smooth or is_a_trend)
 
 
 def _are_close(levels: _Levels, *, reads_records: bool) -> bool:
@@ -178,8 +186,7 @@ def _are_close(levels: _Levels, *, reads_records: bool) -> bool:
     if not (np.abs(levels) < 1e30).all():
         return False
     first, *others = levels
-    is_smooth = np.median(np.abs(np.diff(first))) < _CLOSE * _spread(first)
-    if not (is_smooth or _is_regular(first)):
+    if not _is_regular(first):
         return all(_move_together(first, other) for other in others)
     return reads_records and all(_differ_by_noise(first, other) for other in others)
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +35,17 @@ def open_descriptors() -> list[int]:
         return []
 
 
-def find(descriptors: Iterable[int], *, parent: int | None = None) -> list[Connection]:
-    """Among these descriptors. Pipes count if they lead to a child process of `parent`."""
+def find(
+    descriptors: Iterable[int],
+    *,
+    parent: int | None = None,
+    with_timeouts: Callable[[], Collection[int]] = tuple,
+) -> list[Connection]:
+    """Among these descriptors. Pipes count if they lead to a child process of `parent`.
+
+    A socket pair that does not block is what an event loop wakes itself with, unless it is among
+    those that `with_timeouts` gives.
+    """
     sockets: dict[int, list[int]] = {}
     pipes: dict[int, list[int]] = {}
     for descriptor in descriptors:
@@ -49,7 +58,11 @@ def find(descriptors: Iterable[int], *, parent: int | None = None) -> list[Conne
     for table in (sockets, pipes):
         for inode in [inode for inode, held in table.items() if min(held) <= 2]:
             del table[inode]  # the standard streams are everyone's
-    found = [each for inode, held in sockets.items() for each in _as_connection(inode, held)]
+    found = [
+        each
+        for inode, held in sockets.items()
+        for each in _as_connection(inode, held, with_timeouts)
+    ]
     for child in _children(parent) if parent is not None and pipes else ():
         stdin, stdout = (_pipe_of(child, descriptor) for descriptor in (0, 1))
         if stdout in pipes:
@@ -58,7 +71,9 @@ def find(descriptors: Iterable[int], *, parent: int | None = None) -> list[Conne
     return found
 
 
-def _as_connection(inode: int, descriptors: list[int]) -> Iterator[Connection]:
+def _as_connection(
+    inode: int, descriptors: list[int], with_timeouts: Callable[[], Collection[int]]
+) -> Iterator[Connection]:
     with contextlib.suppress(OSError):  # it listens, or was never connected
         is_blocking = os.get_blocking(descriptors[0])
         # Told its type, Python leaves the shared O_NONBLOCK alone even under a default timeout.
@@ -69,17 +84,23 @@ def _as_connection(inode: int, descriptors: list[int]) -> Iterator[Connection]:
             peer = borrowed.getpeername()
         finally:
             borrowed.detach()
-        # A pair that does not block is what an event loop wakes itself with.
-        if kind == socket.SOCK_STREAM and (peer or is_blocking):
+        if kind == socket.SOCK_STREAM and (
+            peer or is_blocking or descriptors[0] in with_timeouts()
+        ):
             yield Connection(inode, {inode: descriptors}, peer or None)
 
 
 def _children(pid: int) -> list[int]:
-    try:
-        listed = Path(f"/proc/{pid}/task/{pid}/children").read_bytes() if on_linux_route() else b""
-    except OSError:
-        return []
-    return list(map(int, listed.split()))
+    """Each is listed under the thread that started it."""
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task") if on_linux_route() else ():
+            with (
+                contextlib.suppress(OSError),
+                open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as listed,
+            ):
+                found += map(int, listed.readall().split())
+    return found
 
 
 def _pipe_of(pid: int, descriptor: int) -> int:

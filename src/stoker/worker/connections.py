@@ -21,7 +21,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from stoker.compat import process_locks, torch_private
 from stoker.errors import log
@@ -124,12 +124,20 @@ class ConnectionGuard:
     """A worker's watch on its inherited connections. A thread passes written bytes on."""
 
     def __init__(
-        self, status: memoryview, descriptors: Iterable[int], granted: Collection[int]
+        self,
+        status: memoryview,
+        found: list[Connection],
+        granted: Collection[int],
+        *,
+        is_alone: bool,
     ) -> None:
-        """`granted` are the inodes of those that the supervisor has left to this worker."""
+        """`granted` are the inodes of those that the supervisor has left to this worker.
+
+        `is_alone`: it is its loader's only worker, now and later.
+        """
         self._status = status
+        self._is_alone = is_alone
         self._lock = threading.RLock()
-        found = connections.find(descriptors, parent=os.getppid())
         self._inherited = {connection.inode for connection in found}
         wanted = [connection for connection in found if connection.inode not in granted]
         self.unchecked = ""
@@ -139,7 +147,8 @@ class ConnectionGuard:
             wanted = []
         self._guarded = list(map(_Guarded, wanted))
         self._in_doubt: list[_Guarded] = []  # read in this batch
-        self.has_worker_init = False
+        self.is_set_up_by_id = False
+        """Whether worker_init_fn may have given this worker a connection of its own."""
         if self._guarded:
             self._watch_for_locks()
             # Not through `threading`: the dataset's code must not find it, or wait for it.
@@ -172,12 +181,11 @@ class ConnectionGuard:
             for guarded in self._guarded:
                 self._pass_on(guarded, patience=0)
 
-    def give_back(self, *, everything: bool) -> None:
-        """For a loader's only worker: the connections that it only writes to, or all of them."""
+    def give_back(self) -> None:
+        """Stop guarding."""
         with self._lock:
             for guarded in list(self._guarded):
-                if everything or guarded.is_forwarded:
-                    self._give_back(guarded)
+                self._give_back(guarded)
 
     def _give_back(self, guarded: _Guarded) -> None:
         self._guarded.remove(guarded)
@@ -196,7 +204,7 @@ class ConnectionGuard:
         use = ConnectionUse(0)
         if guarded.is_under_lock:
             use |= ConnectionUse.UNDER_LOCK
-        if torch_private.WorkerInfo.consulted or self.has_worker_init:
+        if torch_private.WorkerInfo.consulted or self.is_set_up_by_id:
             use |= ConnectionUse.BY_WORKER_ID
         if guarded.is_forwarded:
             use |= ConnectionUse.REQUEST_SENT
@@ -227,6 +235,8 @@ class ConnectionGuard:
             guarded.is_forwarded = True
         for stand_in in guarded.stand_ins:
             stand_in.forward()
+            if self._is_alone:  # an answer may yet be read, and no other worker can take it
+                stand_in.give_back()
 
     def _relay(self, main_thread: int) -> None:
         procfs.become_bystander()
@@ -260,13 +270,13 @@ class ConnectionGuard:
 
     def _watch_for_locks(self) -> None:
         """Have a write raise a signal, whose handler runs before the writer lets go of a lock."""
-        locks = process_locks.known_locks()
-        if sys.platform != "linux" or not locks:
+        locks = process_locks.ProcessLocks()
+        if sys.platform != "linux" or not locks.exist:
             return
         import fcntl
 
         def on_write(*_: object) -> None:
-            if not process_locks.is_any_held(locks):
+            if not locks.is_any_held():
                 return
             with self._lock:
                 for guarded in list(self._guarded):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import multiprocessing
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -161,8 +162,11 @@ class _WorkerLoop:
             source.watched_files if isinstance(source, InheritedSpec) else (),
             compares=setup.compares_samples,
         )
-        if self._connections is not None and self._connections.unchecked:
-            self._monitor.note_unchecked(self._connections.unchecked)
+        if self._connections is not None:
+            has_init = spec.worker_init_fn is not None
+            self._connections.is_set_up_by_id = has_init and analysis.init_sets_up
+            if self._connections.unchecked:
+                self._monitor.note_unchecked(self._connections.unchecked)
         self._is_sequential = spec.is_iterable or self._monitor.has_cursor
         if self._connections and spec.is_iterable:
             # What a stream takes from another process's queue would be lost if it started over.
@@ -199,8 +203,13 @@ class _WorkerLoop:
     def _guard_connections(self, spec: FetchSpec, *, forked: bool) -> None:
         inherited = connections.open_descriptors() if forked else payload.received_descriptors()
         others = [descriptor for descriptor in inherited if descriptor != self._channel.fileno()]
-        self._connections = ConnectionGuard(self._status, others, self._setup.connections)
-        self._connections.has_worker_init = spec.worker_init_fn is not None
+        with_timeouts = functools.cache(functools.partial(discovery.sockets_with_timeouts, spec))
+        self._connections = ConnectionGuard(
+            self._status,
+            connections.find(others, parent=os.getppid(), with_timeouts=with_timeouts),
+            self._setup.connections,
+            is_alone=self._setup.workers == 1 and not spec.by_sample,
+        )
 
     def send_stacks(self, pipe: lifeline.Pipe) -> None:
         text = stack_text.of_other_threads() + self.awaiting_stack()
@@ -275,9 +284,9 @@ class _WorkerLoop:
         if self._stream_failure is not None:
             guard.end_batch(is_sound=not guard.was_read())
         result = self._answer(load, fetch)
-        if self._setup.workers == 1 and self._remembers_draws:
+        if self._setup.workers == 1 and self._remembers_draws and self._is_sequential:
             # A stream cannot be handed to a replacement later on, so it gets what torch gives it.
-            guard.give_back(everything=self._is_sequential)
+            guard.give_back()
         return result
 
     @staticmethod

@@ -18,6 +18,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from stoker.errors import log
 from stoker.fetch import diagnosis, rng_state
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import discovery
@@ -57,7 +58,10 @@ class Payload:
         self._main = main_module.describe()
         self._as_torch = not (in_place_of_fork or spec.by_sample)
         # A fork would have seen the globals as they are now, not as an import leaves them.
-        found = discovery.named_globals(spec) if in_place_of_fork else []
+        found: list[tuple[Any, str, Any]] = []
+        if in_place_of_fork:
+            found = [*discovery.named_globals(spec), *discovery.class_settings(spec)]
+        self._default_dtype = torch.get_default_dtype() if in_place_of_fork else None
         self._globals = [entry for entry in found if self._can_pickle(entry)]
         self._environment = dict(os.environ) if in_place_of_fork else None
         self._collector = _Collector()
@@ -93,7 +97,7 @@ class Payload:
         with open(file.descriptor, "wb", closefd=False) as stream:
             pickler = _SpecPickler(stream, self._main, blocks, as_torch=self._as_torch)
             pickler.dump(self._spec)
-            pickler.dump(self._globals)
+            pickler.dump((self._globals, self._default_dtype))
             pickler.dump(dict(pickler.by_value))
             return _Written(file, stream.tell(), blocks)
 
@@ -101,10 +105,11 @@ class Payload:
         with contextlib.closing(_Collector()) as collector, _spawning(collector):
             _SpecPickler(io.BytesIO(), self._main).dump(value)
 
-    def _can_pickle(self, value: Any) -> bool:
+    def _can_pickle(self, setting: tuple[Any, str, Any]) -> bool:
         try:
-            self._attempt(value)
-        except Exception:
+            self._attempt(setting)
+        except Exception as error:
+            log.info("Spawned workers have %s as their import leaves it: %s", setting[1], error)
             return False
         return True
 
@@ -155,8 +160,13 @@ class PickledSpec:
         stream = io.BufferedReader(MemoryReader(data.data))
         unpickler = pickle.Unpickler(stream, buffers=blocks.open())
         spec: FetchSpec = unpickler.load()
-        for module, name, value in unpickler.load():
-            setattr(importlib.import_module(module), name, value)
+        settings, default_dtype = unpickler.load()
+        for owner, name, value in settings:
+            setattr(
+                importlib.import_module(owner) if isinstance(owner, str) else owner, name, value
+            )
+        if default_dtype is not None:
+            torch.set_default_dtype(default_dtype)
         by_value.remember_received(unpickler.load())
         return spec
 

@@ -166,6 +166,8 @@ def _reads_handle_in_turn(
 ) -> bool:
     """Reading an open file without seeking ignores the index, whatever else the index is for."""
     methods_called = use.methods_called | analysis.methods_called_on(use.value)
+    if bytecode.WRAPS in methods_called and bytecode.SEEKS not in methods_called:
+        methods_called -= {"seek"}
     if _is_device(use.value) or bytecode.STORE in methods_called:
         return False
     handed_on = (
@@ -177,7 +179,9 @@ def _reads_handle_in_turn(
         # One that rewinds first is an ordinary unsplit stream, which is reported as such.
         reads = handed_on or not methods_called.isdisjoint(_READING_ON | {bytecode.LOOP})
         return (
-            reads and "seek" not in dataset.usage.names and methods_called.isdisjoint(_POSITIONING)
+            reads
+            and bytecode.SEEKS not in dataset.usage.names
+            and methods_called.isdisjoint(_POSITIONING)
         )
     if dataset.key_use < KeyUse.SELECTS and not dataset.usage.draws_at_random:
         # Nothing is there to seek to but the start, once the end is reached.

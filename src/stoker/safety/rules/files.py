@@ -18,6 +18,7 @@ from typing import NamedTuple
 from stoker.errors import log
 from stoker.inspect import graph
 from stoker.inspect.graph import Node
+from stoker.safety import bytecode
 from stoker.safety.advice import BUILD_PER_WORKER
 from stoker.safety.analysis import DatasetAnalysis, Finding, Hazard, Repair, WatchedFile
 from stoker.safety.rules import cursors
@@ -122,7 +123,10 @@ def _shares_under_lock(analysis: DatasetAnalysis) -> bool:
 
 def _is_read_on(analysis: DatasetAnalysis, file: _OpenFile) -> bool:
     """Whether nothing is seen to seek in it. Native readers keep positions of their own."""
-    if analysis.code_names("seek", "lseek"):
+    called = set() if file.node is None else _methods_called(analysis, file.node)
+    is_followed = bool(called) and bytecode.ARGUMENT not in called
+    seeks = bytecode.SEEKS in called if is_followed else analysis.code_names(bytecode.SEEKS)
+    if seeks or analysis.code_names("lseek"):
         return False
     if file.node is None:
         return _is_named_by_number(analysis, file) or _python_holder(file) is not None
