@@ -27,7 +27,15 @@ def running(pid):
 def children():
     """Every descendant but the two that multiprocessing keeps until the interpreter exits."""
     permanent = {resource_tracker._resource_tracker._pid, forkserver._forkserver._forkserver_pid}
-    return {child for child in psutil.Process().children(True) if child.pid not in permanent}
+    found = {child for child in psutil.Process().children(True) if child.pid not in permanent}
+    return {child for child in found if not (WINDOWS and is_wines_desktop(child))}
+
+
+def is_wines_desktop(process):
+    """Wine starts it for the first program that loads a graphics library, as PyAV does."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return process.cmdline()[-1:] == ["/desktop"]
+    return False
 
 
 def descriptors():
@@ -70,7 +78,7 @@ def resources():
 def describe(resource):
     try:
         return str(resource)
-    except OSError:  # Wine does not tell the name of a process that is ending
+    except OSError:  # Wine does not tell the name of a process
         return f"process {resource.pid}"
 
 

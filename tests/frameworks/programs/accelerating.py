@@ -24,8 +24,8 @@ EXTRAS = {
 def accelerator(**config):
     from accelerate import Accelerator, DataLoaderConfiguration
 
-    if not hasattr(DataLoaderConfiguration, "data_seed"):  # before 1.1
-        config.pop("data_seed", None)
+    if "data_seed" in config and not hasattr(DataLoaderConfiguration, "data_seed"):
+        torch.manual_seed(config.pop("data_seed"))  # which its sampler takes before 1.1
     return Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
 
 
