@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -72,7 +73,9 @@ def start(command: list[str], environment: dict[str, str]) -> subprocess.Popen[b
 def become(command: list[str], environment: dict[str, str]) -> int:
     """The script takes over this process, and with it the signals and the exit status."""
     if sys.platform == "win32":  # where exec returns to the shell at once
-        return start(command, environment).wait()
+        script = start(command, environment)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console sends it to the script too
+        return script.wait()
     with _starting(command):
         os.execve(command[0], command, environment)
 
