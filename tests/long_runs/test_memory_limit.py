@@ -6,9 +6,12 @@ import os
 import pytest
 
 from stoker.system import cgroups
+from tests.support import processes
 from tests.support.events import eventually
 from tests.support.messages import assert_mentions
 from tests.support.processes import run_script
+
+pytestmark = pytest.mark.timeout(300)
 
 LIMIT = 600 << 20
 LEAK = 2 << 20  # by each sample
@@ -43,8 +46,9 @@ SCRIPT = f"""
 
 
 @pytest.fixture
-def group():
+def group(monkeypatch):
     """Inside this process's own, so that every limit on that one holds too."""
+    monkeypatch.setattr(processes, "DEADLINE", 240)
     folder = next(iter(cgroups.folders("memory")), None)
     if folder is None:
         pytest.skip("needs cgroups")

@@ -6,10 +6,12 @@ days, and growth that has levelled off makes no further step, and no decision.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import NamedTuple
 
 MIN_STEP_BYTES = 2 << 20
+MIN_RESERVE_BYTES = 128 << 20  # a new worker needs some too
 MAX_RESERVE_BYTES = 4 << 30
 _STEP = 1 / 16  # of what is free
 # Shares of the room, which is what would be free if the workers had not grown.
@@ -57,6 +59,7 @@ class GrowthTracker:
         self._ranks = ranks_on_host  # whose workers are taken to grow alike
         self._first: dict[int, int] = {}
         self._peak: dict[int, int] = {}
+        self._fresh_size: int | None = None  # of a worker, once some have been replaced
         self._growth = 0
         self._steps: deque[_Step] = deque(maxlen=3)
 
@@ -73,9 +76,8 @@ class GrowthTracker:
         if per_batch * reading.batches_left < free - _SPARE_AT_THE_END * room:
             return None
         # A worker first finishes its batches, and the next reading may be as many batches away.
-        reserve = (
-            min(_RESERVE * room, MAX_RESERVE_BYTES) + 2 * reading.batches_in_flight * per_batch
-        )
+        reserve = max(MIN_RESERVE_BYTES, min(_RESERVE * room, MAX_RESERVE_BYTES))
+        reserve += 2 * reading.batches_in_flight * per_batch
         reserve = min(reserve, _MAX_RESERVE * room)
         if free >= _FORECAST_WHEN_FREE * room:
             return None
@@ -88,6 +90,8 @@ class GrowthTracker:
             if free < reserve:
                 to_replace.append(pid)
                 free += self._ranks * grown[pid]
+        if to_replace and self._fresh_size is None:
+            self._fresh_size = min(self._first.values())
         rate = step_bytes / max(now.seconds - before.seconds, 1e-6)
         left = reading.free / rate
         largest = by_size[0]
@@ -95,7 +99,11 @@ class GrowthTracker:
 
     def _note_sizes(self, sizes: dict[int, int]) -> dict[int, int]:
         """Only a new peak counts, or a batch that comes and goes would add up to a leak."""
-        self._first = {pid: self._first.get(pid, size) for pid, size in sizes.items()}
+        # A replacement has grown by the time that it is first read.
+        fresh = math.inf if self._fresh_size is None else self._fresh_size
+        self._first = {
+            pid: self._first.get(pid, int(min(fresh, size))) for pid, size in sizes.items()
+        }
         earlier = {pid: self._peak.get(pid, size) for pid, size in sizes.items()}
         self._peak = {pid: max(earlier[pid], size) for pid, size in sizes.items()}
         self._growth += sum(self._peak.values()) - sum(earlier.values())
