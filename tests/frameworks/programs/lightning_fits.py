@@ -69,7 +69,7 @@ def make_loader(kind="shuffled", size=SIZE, **arguments):
 
 
 def fit_and_predict(in_hook):
-    lightning.seed_everything(0, workers=True, verbose=False)
+    lightning.seed_everything(0, workers=True)
     extras = {"num_workers": "auto", "threads": 2, "max_errors": 7}
     model, fitter = Model(lambda: make_loader(**extras)), trainer(2)
     fitter.fit(model, None if in_hook else make_loader(**extras), make_loader("in order"))
@@ -134,7 +134,7 @@ class SaveEverywhere(lightning.Callback):
 
 def resuming(kind, arguments, limits):
     def fit(seed, callbacks=(), checkpoint=None):
-        lightning.seed_everything(0, verbose=False)
+        lightning.seed_everything(0)
         torch.manual_seed(seed)
         model = Model(lambda: make_loader(kind, **arguments))
         # Lightning may leave out a validation on resuming, so it must not move the generators.
