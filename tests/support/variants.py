@@ -48,9 +48,12 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_makereport(item, call):
     report = yield
     error = call.excinfo and call.excinfo.value
-    if optional.is_missing(error) and item.config.getoption("core"):
+    lacked = error.name if optional.is_missing(error) and item.config.getoption("core") else None
+    if sys.platform == "win32" and isinstance(error, ValueError) and "'fork" in str(error):
+        lacked = "fork"  # the test names that start method, or the fork server
+    if lacked:
         report.outcome = "skipped"
-        report.longrepr = str(item.path), item.location[1] + 1, f"Skipped: needs {error.name}"
+        report.longrepr = str(item.path), item.location[1] + 1, f"Skipped: needs {lacked}"
     return report
 
 
