@@ -81,20 +81,20 @@ def compare(bench: Bench, dataset: Any, batch_size: int, ours: dict[str, Any]) -
 
 @row("photos", "ImageNet-sized JPEGs, the usual augmentation")
 def photos(bench: Bench) -> None:
-    count = 1536
+    count = 3584
     write_photos(bench.folder, 64, count, (500, 375))
     steps = transforms.Compose([transforms.RandomResizedCrop(224), *AUGMENT])
     ours = {
-        "all cached": (6, {"cache": "2G"}),
+        "all cached": (6, {"cache": "3G"}),
         "half cached": (3.2, {"cache": count // 2 * 500 * 375 * 3}),
-        "first epoch": (1.7, {"cache": "2G", "is_first": True}),
+        "first epoch": (1.7, {"cache": "3G", "is_first": True}),
     }
     compare(bench, ImageFolder(bench.folder, steps), 64, ours)
 
 
 @row("large-photos", "3-megapixel photographs, Resize(256), random crops")
 def large_photos(bench: Bench) -> None:
-    write_photos(bench.folder, 8, 192, (2048, 1536), tiles=4)
+    write_photos(bench.folder, 8, 512, (2048, 1536), tiles=4)
     steps = transforms.Compose([transforms.Resize(256), transforms.RandomCrop(224), *AUGMENT])
     ours = {
         "all cached": (20, {"cache": "1G"}),
@@ -145,8 +145,8 @@ def monai_volumes(paths: list[Path], **options: Any) -> Any:
     return CacheDataset(paths, Compose([Read(), Crop()]), progress=False, **options)
 
 
-def memory_of_two_ranks(make: Callable[[], Any]) -> float:
-    """MiB. A store's pages are counted from its file, and left out of the processes' PSS."""
+def memory_of_two_ranks(make: Callable[[], Any]) -> tuple[float, float]:
+    """MiB in all, and in the store. A store's pages are left out of the processes' PSS."""
 
     def pss(process: psutil.Process) -> int:
         return sum(each.pss for each in process.memory_maps() if "stoker-cache" not in each.path)
@@ -171,7 +171,8 @@ def memory_of_two_ranks(make: Callable[[], Any]) -> float:
         here = psutil.Process()
         before = sum(map(pss, [here, *here.children(recursive=True)]))
         store = max(process.call(own) for own, process in enumerate(ranks))
-        return (sum(map(pss, [here, *here.children(recursive=True)])) - before + store) / 2**20
+        after = sum(map(pss, [here, *here.children(recursive=True)]))
+        return (after - before + store) / 2**20, store / 2**20
 
 
 @row("volumes", "@cached gzip volumes with a random 96^3 crop, against MONAI's CacheDataset")
@@ -199,11 +200,15 @@ def volumes(bench: Bench) -> None:
         if [run.value for run in runs[name]] != [run.value for run in runs["stoker"]]:
             raise RuntimeError(f"the batches differ from those of {name}")
         bench.report(f"speed-up over {name}", ratios(runs[name], runs["stoker"]), at_least=1)
+    for number in range(len(paths), 24):  # enough to outweigh the processes themselves
+        paths.append(bench.folder / f"{number}.gz")
+        paths[-1].write_bytes(data)
     bench.report("one copy, MiB", [len(paths) * 4 * np.prod(VOLUME) / 2**20])
     for name in ("stoker", "MONAI"):
-        bench.report(
-            f"{name}, 2 ranks, MiB", [isolated(partial(memory_of_two_ranks, makers[name]))]
-        )
+        total, store = isolated(partial(memory_of_two_ranks, makers[name]))
+        bench.report(f"{name}, 2 ranks, MiB", [total])
+        if store:
+            bench.report("of which the store, MiB", [store])
 
 
 @stoker.cached

@@ -149,7 +149,7 @@ _add_row("small", "32x32 arrays", 2, SmallArrays, distinct=0, count=0, batch_siz
 
 @row("no-gain", "A pipeline that the kernels cannot help, against fast_images=False", runs=9)
 def no_gain(bench: Bench) -> None:
-    write_image_folder(bench.folder, 64, 2560, (500, 375))
+    write_image_folder(bench.folder, 64, 1280, (500, 375))
     loaders = [
         (name, lambda on=on: partial(loader_class("stoker"), fast_images=on))
         for name, on in (("off", False), ("on", True))

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -174,8 +175,8 @@ def _same(value: Any, before: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) is list and set(map(type, value)) <= {int}:  # a quantization table
-        return True
+    with contextlib.suppress(ValueError):
+        return bool(marshal.dumps(value))  # it takes only built-in types, and is quick to say so
     if type(value) is dict:
         return _is_plain(list(value.items()))
     return (
