@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 import threading
 from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
@@ -202,7 +203,7 @@ def test_the_batch_size_may_change_in_mid_epoch():
 
 def test_threads_may_share_an_iterator():
     def load(index):
-        os.sched_yield()
+        time.sleep(0)  # lets another thread run
         return index
 
     iterator = iter(DataLoader(Computed(load, 400), 4))
