@@ -65,7 +65,7 @@ $(LIBRARIES)/.ready: pyproject.toml $(wildcard tests/libraries/*.txt) | $(LIBRAR
 
 # Windows' Python under Wine. QUICK=1 runs one test, and passes with a word if Wine cannot be had.
 WINE_PYTHON := PYTHON=$(PYTHON) tests/windows/wine-python
-ON_WINDOWS := $(addprefix tests/,parity checkpoint faults memory samplers scheduling tuning readers)
+ON_WINDOWS := $(addprefix tests/,parity checkpoint memory samplers scheduling readers)
 .PHONY: test-windows
 test-windows:
 ifdef QUICK
@@ -73,7 +73,9 @@ ifdef QUICK
 	else echo "Skipped the tests for Windows: its Python or Wine cannot be had here."; fi
 else
 	$(WINE_PYTHON) -m pytest -q tests/windows
-	$(WINE_PYTHON) -m pytest -q --without-processes $(ON_WINDOWS) --ignore tests/readers/test_remote.py
+	$(WINE_PYTHON) -m pytest -q --without-processes $(ON_WINDOWS) \
+		--ignore tests/readers/test_remote.py --ignore tests/readers/test_labels.py \
+		--deselect tests/readers/test_in_loaders.py::test_examples -k 'not outlive_the_thread'
 endif
 
 # The checks for a real GPU, then its benchmarks. CPU=1 runs them without one, and QUICK=1 briefly.

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-import time
 import threading
+import time
 from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
 

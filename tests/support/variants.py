@@ -13,6 +13,17 @@ from tests.support import optional
 TESTS = Path(__file__).parents[1]
 # These need the extras throughout, or the package index.
 NOT_CORE = {"cluster", "doctor", "frameworks", "images", "libraries", "project", "readers"}
+# Files and tests that need what Windows or Wine lacks.
+NEED_UNIX = {
+    "test_resources.py": "resource limits",
+    "test_limits.py": "resource limits",
+    "test_shutdown.py": "signals",
+    "test_a_folder_has_image_folders_classes_and_order": "symbolic links, and / in paths",
+    "test_a_blank_entry_does_not_stand_for_the_working_folder": "paths with no drive",
+    "test_a_workers_share_of_an_ordered_epoch_needs_one_decoder": "a count of descriptors",
+    "test_many_files_keep_few_open": "symbolic links",
+    "test_the_next_video_is_opened_before_it_is_needed": "symbolic links",
+}
 
 
 def pytest_addoption(parser):
@@ -40,6 +51,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if sys.platform == "win32" and collection_path.name in NEED_UNIX:
+        return True
     is_left_out = collection_path.parent == TESTS and collection_path.name in NOT_CORE
     return True if is_left_out and config.getoption("core") else None
 
@@ -72,6 +85,8 @@ def start_method(request, monkeypatch):
     """How stoker's workers start in this test, unless it names a context."""
     usual, portable = multiprocessing.get_all_start_methods()[0], request.config.option.portable
     method = portable or usual
+    if sys.platform == "win32" and request.node.originalname in NEED_UNIX:
+        pytest.skip(f"needs {NEED_UNIX[request.node.originalname]}")
     if request.node.get_closest_marker("linux_only"):
         if portable or sys.platform != "linux":
             pytest.skip("needs fork and /proc")
