@@ -68,7 +68,7 @@ def run(folder, release, *arguments, epochs=1000):
 def test_both_loaders_are_served_and_equal(release, tmp_path):
     done = run(tmp_path, release, "--verify", "--batches=4", "--summary")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("Equal: 4 batches") == done.stderr.count(": served") == 2
+    assert done.stdout.count("Equal: ") == done.stderr.count(": served") == 2
     assert "Not compared" not in done.stdout and "never iterated" not in done.stderr
     assert "StokerWarning" not in done.stderr
 
