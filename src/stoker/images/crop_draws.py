@@ -19,6 +19,8 @@ _SAMPLE_SIZES = (500, 375), (9, 400), (31, 32)
 
 
 class _Scalars(threading.local):
+    """One thread's tensors to draw into, kept because making them costs more than the draw."""
+
     def __init__(self) -> None:
         with torch.inference_mode(False):
             self.real = torch.empty(1, dtype=torch.float32, device="cpu")

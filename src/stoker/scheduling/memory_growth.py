@@ -23,7 +23,7 @@ _SPARE_AT_THE_END = 0.05
 
 
 class MemoryReading(NamedTuple):
-    """Memory and progress at one moment."""
+    """A reading of memory and progress at one moment."""
 
     seconds: float
     free: int
@@ -34,7 +34,7 @@ class MemoryReading(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """Growth that will exhaust memory before the workers end."""
+    """A forecast that growth will exhaust memory before the workers end."""
 
     bytes_per_second: float  # of this rank's workers
     seconds_left: float

@@ -40,7 +40,7 @@ class _Loaded(NamedTuple):
 
 
 class _SharedGenerators:
-    """Without workers, loading may draw from generators that the loop and checkpoints see.
+    """The generators that loading without workers shares with the loop and with checkpoints.
 
     So batches are loaded ahead only while they draw nothing. If one does after all, the generators
     are set back until its turn.
