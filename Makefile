@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The tests start many interpreters, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core lint bench
+.PHONY: demo test test-core test-frameworks lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(if $(PHOTOS),"$$PHOTOS")
@@ -14,6 +14,9 @@ test: $(VENV)/.dev
 
 test-core: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --core --numprocesses 3 --dist loadfile
+
+test-frameworks: $(VENV)/.dev
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile tests/cluster tests/frameworks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

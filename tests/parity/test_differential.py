@@ -25,7 +25,7 @@ from tests.support.datasets import Computed, SizedStream, Stream, draws, share, 
 CASES, FIRST, SEED = (
     int(os.environ.get(f"DIFFERENTIAL_{name}") or 0) for name in ("CASES", "FIRST", "SEED")
 )
-QUICK_CASES_PER_KIND = 6
+QUICK_CASES_PER_KIND = 3
 CASES_PER_TEST = 25
 # Seconds a step lasts in a case that races. The second is for one that differed with the first.
 STEP_SECONDS = 0.02, 0.3

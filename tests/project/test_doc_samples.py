@@ -1,10 +1,8 @@
 """Every Python sample in the docs runs.
 
 A page's samples run as one script, in a folder with the files that they name, after `PRELUDE`.
-The pages in `SEPARATE` hold whole programs instead, which get an interpreter each.
 """
 
-import importlib.util
 import io
 import os
 import re
@@ -16,15 +14,13 @@ from contextlib import closing
 import pytest
 
 from tests.project.test_docs import DOCUMENTS
-from tests.support.processes import isolated, run_script
+from tests.support.processes import isolated
 
 PRELUDE = """
 import torch, stoker
 dataset = [(torch.full((3, 8, 8), float(index)), index % 2) for index in range(96)]
 """
-SEPARATE = ("frameworks.md",)
-ELSEWHERE = ("ray.md",)  # tests/cluster runs it on its cluster
-QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+ELSEWHERE = ("frameworks.md", "ray.md")  # tests/frameworks and tests/cluster run these
 
 
 def samples(document):
@@ -52,8 +48,7 @@ def run_in(folder):
     runpy.run_path("page.py", run_name="__main__")
 
 
-PAGES = [page for page in DOCUMENTS if samples(page) and page.name not in SEPARATE + ELSEWHERE]
-PROGRAMS = [sample for page in DOCUMENTS if page.name in SEPARATE for sample in samples(page)]
+PAGES = [page for page in DOCUMENTS if samples(page) and page.name not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -61,16 +56,3 @@ def test_a_pages_samples(page, tmp_path):
     make_files(tmp_path)
     (tmp_path / "page.py").write_text("\n".join([PRELUDE, *samples(page)]))
     isolated(run_in, tmp_path)
-
-
-@pytest.mark.parametrize("number", range(len(PROGRAMS)))
-def test_a_whole_program(number, tmp_path):
-    for package in re.findall(r"(?m)^(?:from|import) (\w+)", PROGRAMS[number]):
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"needs {package}")
-    try:
-        run_script(tmp_path, PROGRAMS[number], env=QUIET)
-    except AssertionError as error:
-        if "couldn't connect to" not in str(error):
-            raise
-        pytest.skip("its model cannot be downloaded")

@@ -27,7 +27,8 @@ RECORDS = "records"
 TRYING = "trying"  # its trials have begun; not empty if the doctor stopped its loop
 DONE = "done"  # they have ended
 
-DUMP_SIGNAL = signal.SIGRTMIN + 13 if hasattr(signal, "SIGRTMIN") else None
+# Workers get it too, so it must be none of those in worker/signals.py.
+DUMP_SIGNAL = signal.SIGRTMIN + 14 if hasattr(signal, "SIGRTMIN") else None
 CALL_SLOTS = 256  # of two doubles: a loader's number, and when its call began
 
 _KINDS = {kind.__name__: kind for kind in records.KINDS}
