@@ -70,11 +70,13 @@ class CachedLoad:
     def data(self) -> bytes:
         if self._data is None:
             position = self._file.tell()
-            self._file.seek(0)
-            self._data = self._file.read(files.MAX_FILE_BYTES + 1)
-            self._file.seek(position)
-        if len(self._data) > files.MAX_FILE_BYTES:
-            raise OSError("the file is too large")
+            try:
+                if self._file.seek(0, os.SEEK_END) > files.MAX_FILE_BYTES:
+                    raise OSError("the file is too large")
+                self._file.seek(0)
+                self._data = self._file.read()
+            finally:
+                self._file.seek(position)
         return self._data
 
     def find_effects(self) -> Effects | None:
@@ -175,13 +177,14 @@ def _same(value: Any, before: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    with contextlib.suppress(ValueError):
+    if isinstance(value, _ATOMS):
+        return True
+    try:
         return bool(marshal.dumps(value))  # it takes only built-in types, and is quick to say so
-    if type(value) is dict:
-        return _is_plain(list(value.items()))
-    return (
-        all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _ATOMS)
-    )
+    except ValueError:
+        if type(value) is dict:
+            return all(map(_is_plain, [*value, *value.values()]))
+        return isinstance(value, list | tuple) and all(map(_is_plain, value))
 
 
 def _is_cacheable(image: Any) -> bool:

@@ -109,6 +109,7 @@ class Store:
     def __init__(self, file: StoreFile) -> None:
         self.file = file
         self._descriptor = file.descriptor
+        self._is_linux = on_linux_route()
         self._threads = ProcessLock()  # the kernel's lock is held by a whole process
         self._header = _Header()  # as any thread last read it, so only a hint
         self._patience = MAX_LOCK_WAIT
@@ -222,14 +223,14 @@ class Store:
         self._write(at, new.data.cast("B"))
         grown = header._replace(end=at + new_size, index_at=at, slots=slots)
         self._write_header(grown)
-        if old_size and on_linux_route():
+        if old_size and self._is_linux:
             Mapping(self.file, old_size, offset=header.index_at).discard(0, old_size)
             self._write_header(grown._replace(freed=header.freed + old_size))
         return True
 
     def _fill(self, at: int, parts: Sequence[Buffer], size: int) -> None:
         """The kernel runs one write to a file at a time. A mapping costs more, but never waits."""
-        is_alone = not on_linux_route() or self._try_lock(_WRITE_LOCK)
+        is_alone = not self._is_linux or self._try_lock(_WRITE_LOCK)
         try:
             mapping = (
                 None if is_alone else Mapping(self.file, at % PAGE + size, offset=at - at % PAGE)
@@ -245,7 +246,7 @@ class Store:
                     target[done : done + len(part)] = np.frombuffer(part, np.uint8)
                 done += len(part)
         finally:
-            if is_alone and on_linux_route():
+            if is_alone and self._is_linux:
                 self._unlock(_WRITE_LOCK)
 
     def allow(self, capacity: int) -> None:
@@ -254,7 +255,7 @@ class Store:
             header = self._read_header()
             if is_held and capacity > header.capacity:
                 self._write_header(header._replace(capacity=capacity, is_full=False))
-                if on_linux_route() and capacity > os.fstat(self._descriptor).st_size:
+                if self._is_linux and capacity > os.fstat(self._descriptor).st_size:
                     os.ftruncate(self._descriptor, 2 * capacity)  # it takes no memory
                 # What was refused may now get in, and would be counted twice.
                 self._write(_REFUSED_AT, bytes(8 * MAX_REFUSED_KEPT))
@@ -375,7 +376,7 @@ class Store:
 
         def _set_lock(self, byte: int, operation: int) -> None:
             """A process loses what `lockf` gave it when any thread closes a copy of the file."""
-            if byte != _INDEX_LOCK or not on_linux_route():
+            if byte != _INDEX_LOCK or not self._is_linux:
                 fcntl.lockf(self._descriptor, operation, 1, byte)
                 return
             if self._reopened is None or not self._reopened.is_open:
