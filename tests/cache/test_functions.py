@@ -13,7 +13,6 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from torchvision import tv_tensors
 
 import stoker
 from stoker.cache.context import Caching
@@ -23,6 +22,9 @@ from stoker.images import FastImages
 from tests.support.compare import assert_same, record_run
 from tests.support.datasets import Computed
 from tests.support.messages import assert_mentions, warns_once
+from tests.support.optional import optional
+
+tv_tensors = optional("torchvision.tv_tensors")
 
 SCALE = 1
 CALLS = 0

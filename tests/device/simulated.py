@@ -323,7 +323,7 @@ class Gpu:
     def is_pinned(self, tensor):
         return _storage_address(tensor) in self._pinned or self.is_registered(tensor)
 
-    def pin_memory(self, tensor):
+    def pin_memory(self, tensor, device=None):
         """As in ATen, the strides are kept. As in older torchvisions, a subclass is not."""
         plain = tensor.as_subclass(torch.Tensor)
         pinned = torch.empty_strided(plain.shape, plain.stride(), dtype=plain.dtype).copy_(plain)

@@ -6,6 +6,7 @@ import math
 import mmap
 import multiprocessing
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -101,20 +102,25 @@ def limit(monkeypatch):
     return least
 
 
+def new_pages():
+    """Memory that is sure to add to a worker's size. malloc may reuse what earlier tests freed."""
+    view = mmap.mmap(-1, MIB, mmap.MAP_PRIVATE)
+    view.write(bytes(MIB))
+    return view
+
+
 class Caching(Computed):
     def __init__(self, size):
         super().__init__(with_draws, size)
         self.decoded = {}
 
     def __getitem__(self, index):
-        self.decoded[index] = b"x" * MIB
+        self.decoded[index] = np.frombuffer(new_pages(), np.uint8)
         return super().__getitem__(index)
 
 
 def leak_natively(index):
-    view = mmap.mmap(-1, MIB, mmap.MAP_PRIVATE)
-    view.write(bytes(MIB))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(view))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(new_pages()))
     return index
 
 

@@ -12,7 +12,13 @@ from tests.support import optional
 
 TESTS = Path(__file__).parents[1]
 # These need the extras throughout, or the package index.
-NOT_CORE = {"cluster", "doctor", "frameworks", "images", "libraries", "project", "readers"}
+NOT_CORE = {
+    TESTS / name
+    for name in (
+        *("cluster", "doctor", "frameworks", "images", "libraries", "project", "readers"),
+        "cache/test_images.py",
+    )
+}
 # Files and tests that need what Windows or Wine lacks.
 NEED_UNIX = {
     "test_resources.py": "resource limits",
@@ -53,8 +59,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     if sys.platform == "win32" and collection_path.name in NEED_UNIX:
         return True
-    is_left_out = collection_path.parent == TESTS and collection_path.name in NOT_CORE
-    return True if is_left_out and config.getoption("core") else None
+    return True if collection_path in NOT_CORE and config.getoption("core") else None
 
 
 @pytest.hookimpl(wrapper=True)
