@@ -309,16 +309,36 @@ def test_a_module_that_connects_when_it_is_imported_works_in_spawned_workers(ser
         "def ask(n):\n connection.sendall(bytes([n]))\n return connection.recv(1)[0]"
     )
     source = """
-        import sys
+        import multiprocessing, sys
         sys.path.insert(0, "site-packages")
         import client
         from stoker import DataLoader
+        multiprocessing.set_start_method("fork")
         loader = DataLoader(range(1, 5), None, num_workers=2, collate_fn=lambda n: client.ask(n))
         print(list(loader), loader.stats().workers, loader.stats().start_method)
         """
     output, errors = run_script(tmp_path, source)
     assert output == "[1, 2, 3, 4] 2 spawn\n"
     assert errors.count("StokerWarning") == 1
+
+
+@pytest.mark.parametrize("handle", ["socket.socket()", "open(__file__)"])
+def test_what_a_library_opens_at_its_import_is_not_shared_through_the_fork_server(handle, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "client.py").write_text(
+        f"import os, socket\nhandle = {handle}\nowner = os.getpid()"
+    )
+    source = """
+        import os, sys
+        sys.path.insert(0, "site-packages")
+        import client
+        from stoker import DataLoader
+        options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+        is_own = lambda _: client.owner == os.getpid()
+        loader = DataLoader(range(2), None, collate_fn=is_own, **options)
+        print(list(loader) + list(loader))
+        """
+    assert run_script(tmp_path, source) == ("[True, True, True, True]\n", "")
 
 
 def test_without_the_audit_a_worker_has_the_real_connection(server):

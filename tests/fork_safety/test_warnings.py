@@ -245,6 +245,7 @@ EDITS = {
 }
 
 
+@pytest.mark.linux_only
 @pytest.mark.parametrize("path", EDITS)
 def test_only_a_change_that_loading_reads_is_reported_and_closing_applies_it(path):
     dataset = Configured()
@@ -261,6 +262,15 @@ def test_only_a_change_that_loading_reads_is_reported_and_closing_applies_it(pat
             assert values(loader) == before
         loader.close()
         assert values(loader) != before
+
+
+def test_workers_that_are_not_forked_are_told_to_get_a_changed_global_from_the_dataset():
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    with DataLoader(Configured(), 16, collate_fn=Collate(), **options) as loader:
+        list(loader)
+        SETTINGS["scale"] += 1
+        with warns_once("SETTINGS.*scale", "move it to the dataset"):
+            list(loader)
 
 
 def test_a_replacement_that_gets_a_changed_dataset_is_reported():

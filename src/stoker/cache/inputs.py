@@ -182,7 +182,8 @@ def _attributes_of_self(code: types.CodeType, steps: list[dis.Instruction]) -> l
             "LOAD_GLOBAL",
             "super",
         ):
-            names += [each.argval for each in steps if each.opname.endswith(("_ATTR", "_METHOD"))]
+            reads = _ATTRIBUTE_OPS | {"LOAD_SUPER_ATTR"}
+            names += [each.argval for each in steps if each.opname in reads]
         if step.opname == "LOAD_GLOBAL" and step.argval in ("locals", "eval", "exec", "vars"):
             return None
         if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":

@@ -228,11 +228,16 @@ class RunningPool:
         self.supervisor.pass_number = indices.pass_number
         may_warn = not is_first and not self._state.warnings.has_warned("stale")
         if may_warn and (path := self.late_starts.changed()):
-            self._state.warnings.warn(
-                "stale",
+            message = (
                 f"{path} has changed, but persistent workers keep the copy that they started "
-                "with. Call loader.close() after the change, so that new workers start.",
+                "with. Call loader.close() after the change, so that new workers start."
             )
+            if self._state.metrics.start_method != "fork":
+                message += (
+                    " These workers import modules anew, so if it is a module's variable, also "
+                    "move it to the dataset."
+                )
+            self._state.warnings.warn("stale", message)
 
     def record_restarts(self) -> bool:
         """Bring stats() up to date with what the supervisor has done. False if that is nothing."""

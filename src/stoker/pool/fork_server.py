@@ -7,15 +7,19 @@ that the script opens, and a script without a guard runs again.
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import signal
+import stat
 import sys
 import types
 from collections.abc import Iterator
 from multiprocessing import forkserver, util
 
+from stoker.errors import log
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import graph
+from stoker.system import connections
 
 _UNTOUCHED = ["__main__"]
 # An older server could find another module of the same name.
@@ -67,9 +71,39 @@ def preloading(spec: FetchSpec) -> Iterator[None]:
         return
     forkserver.set_forkserver_preload([*_libraries(spec), "stoker.worker.main"])
     try:
+        if not _may_be_shared():
+            log.info("A library keeps a file or socket from its import, so each worker imports it.")
+            forkserver.set_forkserver_preload(["stoker.worker.main"])
         yield
     finally:
         forkserver.set_forkserver_preload(list(_UNTOUCHED))
+
+
+def _may_be_shared() -> bool:
+    """Starts the server, and kills it again if its children inherit a file or a socket."""
+    probe = multiprocessing.get_context("forkserver").Process(target=_exit_with_inherited)
+    is_clean = False
+    try:
+        probe.start()
+        probe.join()
+        is_clean = probe.exitcode == 0
+        probe.close()
+    finally:
+        server = getattr(vars(forkserver).get("_forkserver"), "_forkserver_pid", None)
+        if not is_clean and server is not None:
+            os.kill(server, signal.SIGKILL)
+            # multiprocessing reaps it, and starts another.
+            os.waitid(os.P_PID, server, os.WEXITED | os.WNOWAIT)
+    return is_clean
+
+
+def _exit_with_inherited() -> None:
+    for descriptor in connections.open_descriptors():
+        with contextlib.suppress(OSError):  # the listing's own
+            mode = os.fstat(descriptor).st_mode
+            if descriptor > 2 and (stat.S_ISSOCK(mode) or stat.S_ISREG(mode)):
+                os._exit(1)
+    os._exit(0)
 
 
 def _libraries(spec: FetchSpec) -> list[str]:
