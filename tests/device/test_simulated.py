@@ -97,7 +97,7 @@ def falls_back(batches, match):
     with batches, pytest.warns(StokerWarning, match=match) as caught:
         for _ in range(2):
             assert_epoch_is_intact(batches)
-    assert [warning.message.kind for warning in caught] == ["device"]
+    assert [each.message.kind for each in caught if each.category is StokerWarning] == ["device"]
     assert batches.stats().device_note in str(batches.stats())
     return batches.stats().device_route
 

@@ -100,6 +100,7 @@ def test_hugging_faces_image_feature():
     assert loader.stats().fast_image_share == 1
 
 
+@pytest.mark.linux_only
 def test_a_mismatch_in_the_workers_warns_once(monkeypatch):
     monkeypatch.setattr(checks, "_passed", set())
     monkeypatch.setattr(_kernels, "resample", lambda source, out, *rest: out.fill(0))

@@ -326,7 +326,7 @@ def wait_for_storage(flag):
 
 async def await_storage(flag):
     while not flag.is_set():
-        await asyncio.sleep(0.005)
+        await asyncio.sleep(0.2)
 
 
 class AwaitsStorage(Computed):
