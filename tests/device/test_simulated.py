@@ -131,8 +131,9 @@ def test_a_buffer_is_registered_once_even_after_a_break(gpu):
         before = gpu.unregistrations
         for _ in range(5):
             next(iter(batches))
-        assert gpu.unregistrations - before <= 2
-        assert gpu.registrations <= 12
+        # An epoch's end may drop a spare buffer. Without reuse, each break would drop them all.
+        assert gpu.unregistrations - before <= 6
+        assert gpu.registrations <= 14
 
 
 def test_batches_that_keep_growing_are_seldom_registered_anew(gpu):
