@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGING := tests/project/test_packaging.py
 # The tests start many interpreters, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-frameworks lint bench
+.PHONY: demo test test-core test-frameworks test-packaging lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(if $(PHOTOS),"$$PHOTOS")
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest -q --numprocesses 3 --dist loadfile --ignore $(PACKAGING)
+
+test-packaging: $(VENV)/.dev
+	$(BIN)/python -m pytest -q $(PACKAGING)
 
 test-core: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --core --numprocesses 3 --dist loadfile

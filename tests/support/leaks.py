@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import tempfile
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
@@ -56,7 +57,19 @@ def descriptors():
 def shm_entries():
     if WINDOWS:  # where buffers are temporary files, and have names
         return set(map(str, Path(tempfile.gettempdir()).glob("stoker-*")))
-    return {str(path) for path in Path("/dev/shm").glob("*") if path.name.startswith(SHM_PREFIXES)}
+    found = (path for path in Path("/dev/shm").glob("*") if path.name.startswith(SHM_PREFIXES))
+    return {str(path) for path in found if not is_another_tests(path)}
+
+
+def is_another_tests(path):
+    """torch's files bear their maker's pid, and have a name only for a moment."""
+    if not (maker := re.match(r"torch_(\d+)_", path.name)):
+        return False
+    try:
+        process = psutil.Process(int(maker[1]))
+        return psutil.Process() not in (process, *process.parents())
+    except psutil.NoSuchProcess:
+        return not path.exists()
 
 
 def buffer_mappings():
