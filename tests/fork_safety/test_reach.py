@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import Subset
 
 from stoker import DataLoader
+from stoker.inspect.graph import is_installed, is_users
 from tests.support.compare import values
 from tests.support.datasets import BAD, Computed, InWorkers, faulty, worker_id
 from tests.support.messages import assert_mentions, stoker_warnings, warns_once
@@ -115,6 +116,20 @@ def test_a_module_named_like_a_library_is_audited(name, own_module):
     with warns_once("source"):
         assert values(loader) == EVERYTHING
     assert loader.stats().workers == 1
+
+
+def test_a_module_that_takes_the_place_of_a_library_is_the_users(own_module):
+    assert is_installed(Fraction)
+    assert not is_users(Fraction)
+    own = own_module("fractions", "class Fraction: pass").Fraction
+    assert not is_installed(own)
+    assert is_users(own)
+
+
+def test_a_module_named_like_a_library_need_not_be_registered(own_module, monkeypatch):
+    own = own_module("datasets", "class Photos: pass").Photos
+    monkeypatch.delitem(sys.modules, "datasets")
+    assert is_users(own)
 
 
 def test_a_generator_in_another_module_is_named(own_module):

@@ -51,6 +51,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("requests", "urllib3", "httpx", "httpcore", "botocore", "boto3", "fsspec", "redis"),
     *("stoker", "_pytest"),
 }
+_installed: dict[str, tuple[object, bool]] = {}  # by package: its module, and whether installed
 
 
 class Node(NamedTuple):
@@ -110,7 +111,13 @@ def package_of(definition: Any) -> str:
 
 def is_users(definition: Any) -> bool:
     """Whether a class or function is worth reading: not from Python or a large known library."""
-    return not _is_library(package_of(definition))
+    package = package_of(definition)
+    if package not in _LIBRARIES or package == "__main__":
+        return True
+    if package not in sys.modules:  # some of Python's C types name a module that is not imported
+        return package not in sys.stdlib_module_names
+    # The name is not enough: many projects have a `datasets` of their own.
+    return package != "stoker" and not is_installed(definition)
 
 
 def is_users_module(value: Any) -> bool:
@@ -120,19 +127,14 @@ def is_users_module(value: Any) -> bool:
 
 def is_installed(definition: Any) -> bool:
     """Whether a class or function comes from Python or from any installed package."""
-    return _is_installed_package(package_of(definition))
-
-
-@functools.cache
-def _is_installed_package(package: str) -> bool:
-    return package in sys.modules and package != "__main__" and _is_installed(sys.modules[package])
-
-
-@functools.cache
-def _is_library(package: str) -> bool:
-    """The name is not enough: many projects have a `datasets` of their own."""
-    known = package in _LIBRARIES and package != "__main__"
-    return known and (package == "stoker" or _is_installed(sys.modules.get(package)))
+    package = package_of(definition)
+    module = sys.modules.get(package)
+    if module is None or package == "__main__":
+        return False
+    known = _installed.get(package)
+    if known is None or known[0] is not module:  # another module can take over a name
+        known = _installed[package] = (module, _is_installed(module))
+    return known[1]
 
 
 def _is_installed(module: Any) -> bool:
@@ -140,7 +142,7 @@ def _is_installed(module: Any) -> bool:
     places = [found["__file__"]] if found.get("__file__") else found.get("__path__", ())
     place = next(iter(places), None)
     if place is None:  # built in, unless it was made at run time
-        return module is None or found.get("__spec__") is not None
+        return found.get("__spec__") is not None
     if place.startswith(_STANDARD_LIBRARY) or "site-packages" in place or "dist-packages" in place:
         return True
     package = str(found.get("__name__")).partition(".")[0]
