@@ -233,7 +233,11 @@ class Gpu:
         on_cpu = torchvision.io.decode_jpeg
 
         def decode_jpeg(files, mode, device):
-            images = on_cpu(files, torchvision.io.ImageReadMode.RGB)
+            if isinstance(files, torch.Tensor):
+                return deliver([on_cpu(files, torchvision.io.ImageReadMode.RGB)], device)[0]
+            return deliver(on_cpu(files, torchvision.io.ImageReadMode.RGB), device)
+
+        def deliver(images, device):
             outputs = [self.allocate_like(image, device) for image in images]
             for output, image in zip(outputs, images, strict=True):
                 output.memory.copy_(image)

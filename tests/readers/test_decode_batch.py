@@ -121,6 +121,22 @@ def test_a_missing_nvjpeg_is_reported_once(gpu, tmp_path):
     assert worst_error(batches[-1], images) == 0
 
 
+def test_a_torchvision_that_takes_no_list_decodes_file_by_file(tmp_path, monkeypatch):
+    decoded = []
+
+    def decode_one(file, mode, device):
+        if not isinstance(file, torch.Tensor):
+            raise RuntimeError("Expected a value of type 'Tensor' for argument 'data'")
+        decoded.append(file)
+        return decode_jpeg(file, mode, device)
+
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+    monkeypatch.setattr("torchvision.io.decode_jpeg", decode_one)
+    images = dataset(tmp_path, [PHOTO, oriented(6), oriented(3)])
+    assert worst_error(DecodeBatch("cpu")(packets(images)), images) < 2
+    assert len(decoded) == 1 + len(images)  # the first is the trial
+
+
 def test_an_odd_file_alone_is_decoded_on_the_cpu(gpu, tmp_path):
     odd = encode(picture(seed=1))
     gpu.refuses = odd.__eq__

@@ -119,7 +119,11 @@ class DecodeBatch:
         data = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
         expected = torch.tensor(colour, device="cpu").view(3, 1, 1).expand(3, 48, 64)
         failures = []
-        for name, decoder in (("TorchCodec", _by_torchcodec), ("torchvision", _by_torchvision)):
+        for name, decoder in (
+            ("TorchCodec", _by_torchcodec),
+            ("torchvision", _by_torchvision),
+            ("torchvision, one file at a time", _by_torchvision_singly),
+        ):
             self._wait_for_queued_kernels()
             try:
                 (image,) = decoder([data], self.device)
@@ -189,6 +193,12 @@ def _by_torchcodec(files: list[torch.Tensor], device: torch.device) -> Any:
 def _by_torchvision(files: list[torch.Tensor], device: torch.device) -> Any:
     images = require("torchvision.io", "nvjpeg")
     return images.decode_jpeg(files, mode=images.ImageReadMode.RGB, device=device)
+
+
+def _by_torchvision_singly(files: list[torch.Tensor], device: torch.device) -> Any:
+    """For torchvision 0.19, whose decoder takes no list."""
+    images = require("torchvision.io", "nvjpeg")
+    return [images.decode_jpeg(file, images.ImageReadMode.RGB, device) for file in files]
 
 
 def _decode_on_cpu(packet: _Packet) -> torch.Tensor:
