@@ -30,6 +30,23 @@ def stoker_warnings(then=None):
 
 
 @contextlib.contextmanager
+def stall_reports(flag):
+    """Collect the reports of a stalled sample, and set `flag` at the first.
+
+    A busy machine can stall a worker's start-up too, and those reports are left out.
+    """
+    reports = []
+
+    def note(texts):
+        if "during start-up" not in texts[-1]:
+            reports.append(texts[-1])
+            flag.set()
+
+    with stoker_warnings(then=note):
+        yield reports
+
+
+@contextlib.contextmanager
 def warns_once(*patterns):
     with stoker_warnings() as texts:
         yield

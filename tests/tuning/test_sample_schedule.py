@@ -26,7 +26,7 @@ from tests.support.datasets import (
     with_draws,
 )
 from tests.support.events import block_forever
-from tests.support.messages import assert_mentions, stoker_warnings, warns_once
+from tests.support.messages import assert_mentions, stall_reports, stoker_warnings, warns_once
 from tests.support.processes import die, wait_until_idle, worker_pids
 from tests.support.samples import build, recipes
 from tests.support.schedules import assert_any_count_agrees, run_by_sample, split_into
@@ -284,7 +284,7 @@ def test_a_sample_that_always_kills_is_named():
 @pytest.mark.quick_start
 @pytest.mark.usefixtures("in_threes")
 def test_a_stall_in_a_later_part_names_its_sample(flag):
-    with stoker_warnings(then=lambda _: flag.set()) as texts:
+    with stall_reports(flag) as texts:
         batches = list(by_sample(faulty(flag.wait, [BAD + 3]), stall_warning=0.3))
     assert values(batches) == list(range(SIZE))
     assert_mentions(texts[0], BAD + 3)

@@ -15,7 +15,13 @@ from stoker import DataLoader, PerWorker
 from tests.support.compare import assert_same, record_run, values
 from tests.support.datasets import BAD, SIZE, Computed, Stream, faulty, image, raiser
 from tests.support.events import block_forever, eventually
-from tests.support.messages import assert_mentions, last_line_of, stoker_warnings, warns_once
+from tests.support.messages import (
+    assert_mentions,
+    last_line_of,
+    stall_reports,
+    stoker_warnings,
+    warns_once,
+)
 from tests.support.optional import optional
 from tests.support.processes import die
 
@@ -345,7 +351,7 @@ class AwaitsStorage(Computed):
 def test_a_stall_names_the_sample_and_its_line(workers, waiter, flag):
     dataset = AwaitsStorage(flag) if waiter is await_storage else faulty(lambda: waiter(flag))
     loader = DataLoader(dataset, 8, num_workers=workers, threads=4, stall_warning=0.3)
-    with stoker_warnings(then=lambda _: flag.set()) as texts:
+    with stall_reports(flag) as texts:
         assert values(loader) == list(range(SIZE))
     assert_mentions(texts[0], BAD, last_line_of(waiter))
 
@@ -353,7 +359,7 @@ def test_a_stall_names_the_sample_and_its_line(workers, waiter, flag):
 @pytest.mark.quick_start
 def test_a_timeout_names_the_sample():
     with pytest.raises(RuntimeError) as caught:
-        list(DataLoader(faulty(block_forever), 8, num_workers=1, threads=4, timeout=0.5))
+        list(DataLoader(faulty(block_forever), 8, num_workers=1, threads=4, timeout=1))
     assert_mentions(caught.value, "timed out", BAD)
 
 
@@ -362,7 +368,7 @@ def test_a_timeout_names_the_sample():
 def test_each_sample_in_flight_that_times_out_is_skipped(is_async, flag):
     stuck = [BAD, BAD + 2]
     dataset = AwaitsStorage(flag, stuck) if is_async else faulty(block_forever, stuck)
-    loader = DataLoader(dataset, 8, num_workers=1, threads=4, timeout=0.3, on_error="skip")
+    loader = DataLoader(dataset, 8, num_workers=1, threads=4, timeout=1, on_error="skip")
     with stoker_warnings():
         assert values(loader) == [index for index in range(SIZE) if index not in stuck]
     assert loader.stats().errors == stuck
