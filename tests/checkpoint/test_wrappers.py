@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from stoker import DataLoader, StokerWarning
+from tests.support.messages import warns_once
 
 SIZE = 8
 
@@ -190,6 +191,5 @@ def test_an_iterator_from_before_the_state_was_loaded_says_that_it_does_not_resu
     batches = cycling(resumed)
     next(batches)
     resumed.load_state_dict(state_after(loader, loader, 3))
-    with pytest.warns(StokerWarning, match="made before load_state_dict") as caught:
+    with warns_once("made before load_state_dict"):
         assert [next(batches).item(), next(batches).item()] == [1, 2]
-    assert len(caught) == 1

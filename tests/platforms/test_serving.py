@@ -9,6 +9,7 @@ from torch.utils.data import ConcatDataset, Subset, dataloader
 
 import stoker
 from tests.support.datasets import Computed, with_worker
+from tests.support.messages import warns_once
 from tests.support.processes import in_own_process
 
 TorchLoader = torch.utils.data.DataLoader
@@ -39,10 +40,9 @@ class ContextWithOwnProcess(multiprocessing.context.ForkContext):
 @in_own_process
 def test_a_context_of_ones_own_is_left_to_torch(context):
     loader = stoker.DataLoader(Computed(), 4, num_workers=2, multiprocessing_context=context())
-    with pytest.warns(stoker.StokerWarning, match=f"context is a {context.__name__}") as caught:
+    with warns_once(f"context is a {context.__name__}"):
         assert values(loader) == ALL
         assert all(type(worker) is context.Process for worker in iter(loader)._workers)
-    assert len(caught) == 1
     assert not loader.stats().served
 
 

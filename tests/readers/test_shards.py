@@ -15,6 +15,7 @@ from stoker import DataLoader, StokerWarning
 from stoker.readers import LmdbShards, TarShards
 from tests.readers.data import class_of, numbered_tar, tar_bytes, value_of, write, write_lmdb
 from tests.support.events import eventually
+from tests.support.messages import warns_once
 
 
 def test_folder_and_single_file_databases_are_found_and_left_untouched(tmp_path):
@@ -85,12 +86,9 @@ def test_a_value_that_crashes_lmdb_is_named_and_can_be_skipped(tmp_path):
     length = data.index(b"r00001") - 8
     data[length : length + 4] = (1 << 24).to_bytes(4, sys.byteorder)
     reader = LmdbShards(write(file, data), value_of)
-    with pytest.warns(StokerWarning) as caught:
+    with warns_once(rf"(?s)on sample 1\..*a read of {re.escape(str(file))}"):
         (batch,) = DataLoader(reader, 3, num_workers=1, on_error="skip")
     assert batch.tolist() == [0, 2]
-    assert re.search(
-        rf"(?s)on sample 1\..*a read of {re.escape(str(file))}", str(caught[0].message)
-    )
 
 
 def test_two_readers_share_a_database(tmp_path):

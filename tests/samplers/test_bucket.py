@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker import BucketSampler, StokerWarning
+from stoker import BucketSampler
+from tests.support.messages import warns_once
 
 LENGTHS = np.random.default_rng(0).lognormal(4.5, 0.8, 20_000).astype(int) + 1
 BUDGETS = [{"batch_size": 32}, {"max_tokens": 8192}, {"batch_size": 64, "max_tokens": 8192}]
@@ -75,9 +76,8 @@ def test_without_shuffle_the_longest_come_first():
 
 
 def test_a_sample_over_the_budget_is_alone_with_one_warning():
-    with pytest.warns(StokerWarning, match="2 samples .*sample 1, of length 101") as caught:
+    with warns_once("2 samples .*sample 1, of length 101"):
         sampler = BucketSampler([3, 101, 4, 100, 500], max_tokens=100)
-    assert len(caught) == 1
     assert sorted(map(sorted, sampler)) == [[0, 2], [1], [3], [4]]
 
 
