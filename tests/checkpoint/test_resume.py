@@ -8,6 +8,7 @@ import torch
 from torch.utils import data
 
 import stoker
+from stoker.system.throttle import cost_clock
 from tests.support import resuming
 from tests.support.resuming import Drawing, as_lists, check_every_checkpoint, stored
 
@@ -382,6 +383,13 @@ class SlowToSave(resuming.StartsWhereTold):
     def state_dict(self):
         self.saves += 1
         return {**super().state_dict(), "spent": sum(range(300_000))}
+
+
+def test_the_clock_for_costs_sees_every_task_of_a_millisecond():
+    for _ in range(20):
+        began = cost_clock()
+        sum(range(50_000))
+        assert cost_clock() > began
 
 
 def test_a_slow_state_dict_is_called_less_often():

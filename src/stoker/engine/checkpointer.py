@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from stoker.engine.progress import EpochProgress
 from stoker.errors import warn
 from stoker.fetch.spec import FetchSpec
 from stoker.inspect import discovery
-from stoker.system.throttle import Throttle
+from stoker.system.throttle import Throttle, cost_clock
 
 _QUICK_WALK = 0.002  # seconds
 _MAX_SHARE_OF_TIME = 0.02
@@ -181,11 +180,11 @@ class Checkpointer:
         )
         # Samples may make more at any time, but a large dataset is not walked for every batch.
         if self._generators is None or throttle.is_due:
-            began = time.thread_time()
+            began = cost_clock()
             nodes = discovery.walk(spec, loads_here=not workers, whole=True)
             self._generators = discovery.OwnGenerators(nodes)
             if self.progress is not None and self.progress.batches:
-                throttle.spent(time.thread_time() - began)
+                throttle.spent(cost_clock() - began)
         return dict(self._generators.now())
 
     # Loading.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import random
-import time
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from stoker.fetch import rng_state
 from stoker.scheduling import seeds
 from stoker.scheduling.request import BatchRequest
+from stoker.system.throttle import cost_clock
 
 Reseed = Callable[[int], object]
 
@@ -100,11 +100,11 @@ class Seeder:
             reseed(seed)
         if self._to_watch:
             self._fingerprints = self._take_fingerprints()
-            self._sample_began = time.thread_time()
+            self._sample_began = cost_clock()
 
     def after_sample(self) -> None:
         if self._to_watch:
-            self._durations.append(time.thread_time() - self._sample_began)
+            self._durations.append(cost_clock() - self._sample_began)
             self._unused -= self._moved()
             self._to_watch -= 1
             if not self._to_watch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import torch
 from stoker.compat import hf_datasets
 from stoker.fetch import rng_state
 from stoker.fetch.copies import PerThreadCopies
-from stoker.system.throttle import Throttle
+from stoker.system.throttle import Throttle, cost_clock
 
 _FREE = 0.0005  # seconds that a snapshot may take and still follow every batch
 _NO_ACCIDENT = 0.02  # beyond this, one slow snapshot is evidence enough
@@ -106,13 +105,13 @@ class StateSaver:
     def take(self, source: Any, iterator: Any) -> Any:
         if self.error or not self._throttle.is_due:
             return None
-        began = time.thread_time()
+        began = cost_clock()
         try:
             detached = self._detach(snapshot(source, iterator))
         except Exception as error:
             self.error = f"{type(error).__name__}: {error}"
             return None
-        self._costs.append(time.thread_time() - began)
+        self._costs.append(cost_clock() - began)
         cost = self._costs[-1] if self._costs[-1] > _NO_ACCIDENT else min(self._costs)
         self._throttle.spent(cost)
         return detached

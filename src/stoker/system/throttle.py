@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import time
+
+# Times one short task. A thread's CPU time leaves out waits for a core, but on Windows it moves
+# in steps of 16 ms, so that most tasks would seem free.
+cost_clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 class Throttle:
