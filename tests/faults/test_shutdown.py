@@ -163,16 +163,32 @@ def test_busy_workers_follow_a_killed_parent(route, number, work, journal):
         assert all_exit(journal.entries())
 
 
-def train_through_ctrl_c(journal, flag, persistent):
+def stuck_after_two_batches(journal, flag):
+    """For batches of 2: a worker adds its pid to the journal and hangs, unless `flag` is set."""
+
     def wait():
         if not flag.is_set():
             journal.add(os.getpid())
             block_forever()
 
-    dataset = faulty(wait, range(4, 16), 16)
+    return faulty(wait, range(4, 16), 16)
+
+
+def waits_for_workers(thread):
+    return sys._current_frames()[thread].f_code.co_name == "wait_for"
+
+
+def train_through_ctrl_c(journal, flag, persistent):
+    def announce_the_wait():
+        assert eventually(lambda: waits_for_workers(threading.main_thread().ident))
+        journal.add("waiting")
+
+    dataset = stuck_after_two_batches(journal, flag)
     loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=persistent)
-    with pytest.raises(KeyboardInterrupt):
-        list(loader)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        for step, _ in enumerate(loader):
+            if step == 1:
+                pool.submit(announce_the_wait)
     journal.add("interrupted")
     return values(loader)
 
@@ -181,12 +197,42 @@ def train_through_ctrl_c(journal, flag, persistent):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_ctrl_c_is_raised_at_once_and_the_loader_works_afterwards(persistent, journal, flag):
     with training_process(train_through_ctrl_c, journal, flag, persistent) as (group, result):
-        journal.wait_for(2)
+        journal.wait_for(3)
         flag.set()
         with deadline(2.5):
             os.killpg(group, signal.SIGINT)
-            journal.wait_for(3)
+            journal.wait_for(4)
         assert result() == list(range(16))
+
+
+@pytest.mark.parametrize("place", ["sampler", "batch_transform"])
+def test_stuck_workers_are_started_anew_after_ctrl_c_outside_the_wait(place, journal, flag):
+    def interrupt_once(here):
+        if here == place and not flag.is_set():
+            journal.wait_for(2)
+            flag.set()
+            raise KeyboardInterrupt
+
+    class Sampler:
+        def __iter__(self):
+            for index in range(16):
+                if index == 10:
+                    interrupt_once("sampler")
+                yield index
+
+    loader = DataLoader(
+        stuck_after_two_batches(journal, flag),
+        2,
+        sampler=Sampler(),
+        num_workers=2,
+        persistent_workers=True,
+        timeout=10,
+        batch_transform=lambda batch: interrupt_once("batch_transform") or batch,
+    )
+    with loader:
+        with pytest.raises(KeyboardInterrupt):
+            list(loader)
+        assert values(loader) == list(range(16))
 
 
 def train_through_a_handled_signal(number, journal):
@@ -266,7 +312,7 @@ def close_during_a_wait(source, flag):
 
     def close():
         flag.wait()
-        assert eventually(lambda: sys._current_frames()[main].f_code.co_name == "wait_for")
+        assert eventually(lambda: waits_for_workers(main))
         loader.close() if source == "thread" else signal.pthread_kill(main, signal.SIGUSR1)
 
     with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="shut down"):

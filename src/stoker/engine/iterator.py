@@ -120,6 +120,9 @@ class LoaderIterator(TorchAttributes):
                 assert self._progress is not None
                 self._progress.commit()
                 return batch
+            except KeyboardInterrupt:
+                self._note_ctrl_c()
+                raise
             finally:
                 self._leave(entered, starting=is_first, delivered=batch is not END)
                 del self
@@ -132,8 +135,16 @@ class LoaderIterator(TorchAttributes):
             try:
                 self._length_told = torch_private.length_told(loader)
                 self._start_epoch()
+            except KeyboardInterrupt:
+                self._note_ctrl_c()
+                raise
             finally:
                 self._leave(entered, starting=True, delivered=False)
+
+    def _note_ctrl_c(self) -> None:
+        """Wherever in a call it lands, the user may have pressed it because a worker is stuck."""
+        if isinstance(self._source, MultiProcessIter):
+            self._source.may_be_stuck = True
 
     # Beginning an epoch: torch's random draws in torch's order, or a checkpoint's.
 

@@ -68,7 +68,7 @@ class MultiProcessIter:
         self._closed = ""  # why
         self._is_complete = False
         self._is_interrupted = False  # close() is waiting for its turn
-        self._wait_was_cut = False  # by Ctrl-C or a timeout, so a worker may be stuck
+        self.may_be_stuck = False  # a busy worker, since Ctrl-C or a timeout has cut a call short
 
     # The loop.
 
@@ -167,7 +167,7 @@ class MultiProcessIter:
         try:
             ready = pool.wait(max(0.0, self._next_check - time.monotonic()) if waiting else 0)
         except BaseException:
-            self._wait_was_cut = True
+            self.may_be_stuck = True
             raise
         self._handle_all(pool.poll(ready), waiting=waiting)
 
@@ -177,7 +177,7 @@ class MultiProcessIter:
                 self._handle(event)
             self._supervise(waiting=waiting)
         except TimedOut as error:
-            self._wait_was_cut = True
+            self.may_be_stuck = True
             raise RuntimeError(ranks.label() + str(error)) from None
         except BaseException as error:
             self._abort(error)
@@ -365,7 +365,7 @@ class MultiProcessIter:
     @property
     def is_reusable(self) -> bool:
         """Whether another epoch can run on these workers."""
-        return not self._closed and not (self._wait_was_cut and self._scheduler.is_busy)
+        return not self._closed and not (self.may_be_stuck and self._scheduler.is_busy)
 
     def start_epoch(self, progress: EpochProgress, length_told: int | None) -> None:
         if self._stager is not None:
@@ -379,7 +379,7 @@ class MultiProcessIter:
             self._supervisor.start_epoch()
         self._running.start_epoch(progress.indices, is_first=not self._has_epoch)
         self._has_epoch = True
-        self._is_abandoning = self._is_complete = self._wait_was_cut = False
+        self._is_abandoning = self._is_complete = self.may_be_stuck = False
         self._left_at = None
         self._errors = checks.ErrorCounter(self._spec, self._state, progress.indices)
         self._consumed: dict[int, int] = {}  # by each worker whose stream has ended
