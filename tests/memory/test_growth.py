@@ -132,7 +132,8 @@ def test_growing_workers_are_replaced_with_the_same_batches_and_draws(schedule, 
         loader = DataLoader(dataset, 1, True, num_workers=2, schedule=schedule, max_restarts=0)
         return list(loader), loader.stats()
 
-    with warns_once("MiB a second", r"about \S+ s", r"dataset\.decoded has grown to \d+ items"):
+    rate, time_left = r"grow by [\d.]+ \w+ (a second|an hour)", r"in about [\d.]+ \w+"
+    with warns_once(rate, time_left, r"dataset\.decoded has grown to \d+ items"):
         batches, stats = epoch(Caching(240))
     assert limit[0] > 0 and stats.memory_restarts >= 2 and stats.restarts == 0
     assert_same(batches, epoch(Computed(with_draws, 240))[0])
