@@ -24,6 +24,7 @@ from stoker.doctor.folder import CALL_SLOTS, CALLS, DUMP_SIGNAL, STACK, Folder
 from stoker.doctor.records import ContainerSize, Frame, ResourceSample, Stack
 from stoker.inspect import graph
 from stoker.system import lifeline, procfs
+from stoker.system.throttle import Throttle, cost_clock
 
 _TICK = 0.003, 0.011  # at random, so as not to fall in step with the work
 _FLUSH_EVERY = 0.08
@@ -158,7 +159,7 @@ class MemoryMonitor:
         self._private = 0
         self._busy_threads = 0
         self._walks = 0
-        self._private_due = 0.0
+        self._private_throttle = Throttle(_SHARE_OF_TIME)
         self._walk_due = 0.0
         self._threads_at = 0.0
         self._size_at_walk: int | None = None
@@ -170,10 +171,10 @@ class MemoryMonitor:
         allocated = procfs.allocated_bytes() or psutil.Process().memory_info().rss
         if self._who[2] is None:
             self._private = allocated
-        elif now >= self._private_due:
-            began = time.thread_time()
+        elif self._private_throttle.is_due:
+            began = cost_clock()
             self._private = procfs.unshared_bytes() or 0
-            self._private_due = now + (time.thread_time() - began) / _SHARE_OF_TIME
+            self._private_throttle.spent(cost_clock() - began)
         if now - self._threads_at >= _THREADS_EVERY:
             self._count_threads(now)
         yield ResourceSample(*self._who, now, allocated, self._private, self._busy_threads)
@@ -184,10 +185,10 @@ class MemoryMonitor:
         # A worker's cache may be small. It is looked for each time that the worker's age doubles.
         is_routine = self._who[2] is not None and now >= self._routine_walk_due
         if has_grown or is_routine:
-            began = time.thread_time()
+            began = cost_clock()
             for loader, dataset in datasets().items():
                 yield from self._container_sizes(loader, dataset, now)
-            pause = (time.thread_time() - began) / _SHARE_OF_TIME
+            pause = (cost_clock() - began) / _SHARE_OF_TIME
             self._routine_walk_due = now + max(now - self._started, pause / 4)
             if has_grown:
                 self._size_at_walk = size
