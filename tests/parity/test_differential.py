@@ -19,7 +19,7 @@ from torch.utils import data
 
 from stoker import DataLoader, StokerWarning
 from tests.support import samples
-from tests.support.compare import LOADERS, assert_same, generator_states, seed_everything
+from tests.support.compare import assert_same, generator_states, seed_everything
 from tests.support.datasets import Computed, SizedStream, Stream, draws, share, worker_id
 
 CASES, FIRST, SEED = (
@@ -27,8 +27,8 @@ CASES, FIRST, SEED = (
 )
 QUICK_CASES_PER_KIND = 3
 CASES_PER_TEST = 25
-# Seconds a step lasts in a case that races. The second is for one that differed with the first.
-STEP_SECONDS = 0.02, 0.3
+# The seconds that a step lasts in each of torch's runs of a case that races.
+RACING_STEP_SECONDS = [0.02, 0, 0.1] * 15
 
 
 class BadSample(ValueError):
@@ -189,7 +189,7 @@ class Case:
 
     @property
     def races(self):
-        """Whether torch's own result depends on timing, unless the loop is slower than the workers.
+        """Whether torch's own result depends on timing, however slow the loop is.
 
         How far persistent workers have read at a break depends on when one's end is noticed.
         """
@@ -226,14 +226,19 @@ class Case:
             yield batch, draws() if self.loop_draws else None
 
     def difference(self):
-        """Where stoker's run differs from torch's, or None."""
-        for seconds in STEP_SECONDS if self.races else [0]:
+        """Where stoker's one run differs from torch's, or None if one of torch's equals it."""
+        with warnings.catch_warnings():
+            if self.bad_index is not None:  # a generator that raises ends early
+                warnings.simplefilter("ignore", StokerWarning)
             try:
-                with warnings.catch_warnings():
-                    if self.bad_index is not None:  # a generator that raises ends early
-                        warnings.simplefilter("ignore", StokerWarning)
-                    assert_same(*(self.run(cls, seconds) for cls in LOADERS), "epochs")
-            except (AssertionError, StokerWarning) as error:
+                got = self.run(DataLoader, 0)
+            except StokerWarning as error:
+                return str(error).splitlines()[0][:200]
+        for seconds in RACING_STEP_SECONDS if self.races else [0]:
+            want = self.run(data.DataLoader, seconds)
+            try:
+                assert_same(got, want, "epochs")
+            except AssertionError as error:
                 where = str(error).splitlines()[0][:200]
             else:
                 return None
