@@ -16,7 +16,7 @@ from tests.support.compare import assert_same, values
 from tests.support.datasets import Computed, InWorkers
 from tests.support.leaks import buffer_mappings
 from tests.support.messages import assert_mentions
-from tests.support.processes import linux_only
+from tests.support.processes import in_own_process, linux_only
 
 ITEMS = ["é/1.jpg", b"", None, {"boxes": np.ones((2, 4)), "ids": [1]}, torch.arange(3), 2**70]
 
@@ -103,6 +103,7 @@ class Scanning(Computed):
 
     def __getitem__(self, index):
         process = psutil.Process()
+        process.memory_full_info()  # psutil 5.9.0 takes megabytes for its first reading
         before = process.memory_full_info().uss
         # Every tenth item is enough to touch every page.
         last = max(self.paths[n] for n in range(9, len(self.paths), 10))
@@ -110,6 +111,7 @@ class Scanning(Computed):
 
 
 @linux_only
+@in_own_process
 def test_a_million_paths_cost_a_worker_under_five_megabytes():
     paths = SharedList(f"train/{n % 1000:04}/{n:08}.jpg" for n in range(10**6))
     ((growth, last),) = DataLoader(Scanning(paths), None, num_workers=1)
