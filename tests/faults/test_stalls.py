@@ -223,3 +223,21 @@ def test_timeout_covers_worker_init():
 def test_timeout_bounds_each_wait_and_not_the_age_of_a_batch():
     dataset = faulty(lambda: time.sleep(0.2), at=range(8), size=8)
     assert values(DataLoader(dataset, num_workers=1, prefetch_factor=8, timeout=1)) == [*range(8)]
+
+
+@pytest.mark.quick_start
+def test_under_skip_a_long_batch_that_makes_progress_does_not_time_out_between_samples():
+    def collate(samples):
+        time.sleep(0.4)
+        return samples
+
+    dataset = faulty(lambda: time.sleep(0.15), at=range(8), size=8)
+    loader = DataLoader(dataset, 8, num_workers=1, collate_fn=collate, timeout=1, on_error="skip")
+    assert list(loader) == [[*range(8)]]
+
+
+@pytest.mark.quick_start
+def test_under_skip_a_stuck_collate_fn_still_times_out():
+    options = {"collate_fn": lambda _: block_forever(), "timeout": SOON, "on_error": "skip"}
+    with pytest.raises(RuntimeError, match="timed out"):
+        list(DataLoader(Computed(), num_workers=1, **options))

@@ -357,8 +357,11 @@ class Supervisor:
             and is_young
         ):
             return True
-        may_drop = self._spec.on_error != "raise" and phase in _IN_DATASET
-        if not may_drop or status.would_repeat_records or self._spec.is_iterable:
+        skips = self._spec.on_error != "raise"
+        may_drop = skips and phase in _IN_DATASET
+        # Where samples can be dropped, the limit is on each step of a batch and not on their sum.
+        is_by_step = skips and not status.would_repeat_records and not self._spec.is_iterable
+        if not is_by_step or (not may_drop and status.stalled >= timeout):
             text = f"{headline}{self._stall_report(status)}"
             self._on_fault("timeout", text)
             raise TimedOut(f"{text}\n{_REFUSALS[Action.FAIL_REPEATS]}" if may_drop else text)
