@@ -3,6 +3,7 @@
 import collections
 import io
 import itertools
+import math
 import queue
 import threading
 
@@ -11,9 +12,19 @@ import torch
 from tqdm import tqdm
 
 from stoker import DataLoader, StokerWarning
+from stoker.engine import short_epochs
 from tests.support.messages import warns_once
 
 SIZE = 8
+
+
+@pytest.fixture(autouse=True, params=["usual", "short", "promoted"])
+def iterator_kind(request, monkeypatch):
+    """Otherwise the pace of earlier tests would choose it. A slow batch promotes a short one."""
+    monkeypatch.setattr(short_epochs, "_MIN_CREDIT", 0)
+    monkeypatch.setattr(short_epochs, "_MAX_GAP", 0 if request.param == "usual" else math.inf)
+    monkeypatch.setattr(short_epochs, "_MAX_BATCH", math.inf if request.param == "short" else -1)
+    monkeypatch.setattr(short_epochs, "_paces", {id(range): short_epochs._Pace()})
 
 
 def make(kind=DataLoader):
@@ -145,9 +156,17 @@ def test_a_wrapper_that_reads_ahead_is_named_on_saving_and_on_loading(wrap, arou
 @pytest.mark.parametrize("wrap", [one_behind, primed, buffered, Preloading])
 def test_between_epochs_such_a_wrapper_holds_nothing(wrap):
     loader = make()
+    around_another_loader = wrap(make())
+    next(around_another_loader)
     state = state_after(loader, wrap(loader), SIZE + 1)
     make().load_state_dict(state)
     assert (state["epoch"], state["batches"]) == (1, 0)
+
+
+def test_the_outer_of_two_like_wrappers_holds_batches_after_the_inner_has_ended():
+    loader = make()
+    with pytest.warns(StokerWarning, match="buffered takes batches"):
+        state_after(loader, buffered(buffered(loader)), SIZE - 1)
 
 
 class Repeating:

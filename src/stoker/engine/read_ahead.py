@@ -31,6 +31,7 @@ class _Caller(NamedTuple):
     code: CodeType
     offset: int
     module: str
+    frame_id: int
 
     def __str__(self) -> str:
         return f"{self.module}.{getattr(self.code, 'co_qualname', self.code.co_name)}"
@@ -53,7 +54,7 @@ class Consumer:
             code = frame.f_code
             module = str(frame.f_globals.get("__name__"))
             if not module.startswith(_LIGHTNING):
-                callers.append(_Caller(code, frame.f_lasti, module))
+                callers.append(_Caller(code, frame.f_lasti, module, id(frame)))
             plain = 0 if _is_wrapper(code) else plain + 1
             frame = frame.f_back
         if is_first:
@@ -83,12 +84,18 @@ class Consumer:
             code = caller.code
             is_suspect = _is_wrapper(code) and code in then and code not in running
             if is_suspect and _asks_again(code, caller.offset, then[code]):
-                return str(caller) if not has_ended or _is_suspended(code) else None
+                return str(caller) if not has_ended or self._is_suspended(code) else None
         if self._prefetcher is not None and not has_ended:
             wrapper, asking = self._prefetcher
             if asking is self._second[0].code and wrapper.code not in running:
                 return str(wrapper)
         return None
+
+    def _is_suspended(self, code: CodeType) -> bool:
+        """Whether a generator of this code that reads this loader, not another, has yet to end."""
+        noted = {caller.frame_id for caller in (*self._first, *self._second)}
+        generators = (one for one in gc.get_referrers(code) if type(one) is GeneratorType)
+        return any(id(one.gi_frame) in noted for one in generators)
 
 
 def _is_wrapper(code: CodeType) -> bool:
@@ -98,10 +105,6 @@ def _is_wrapper(code: CodeType) -> bool:
 def _sets_up(code: CodeType) -> bool:
     """These return no batch, so one that they take is kept for later."""
     return code.co_name in ("__init__", "__iter__") and not _is_wrapper(code)
-
-
-def _is_suspended(code: CodeType) -> bool:
-    return any(type(one) is GeneratorType and one.gi_frame for one in gc.get_referrers(code))
 
 
 @functools.lru_cache(maxsize=64)

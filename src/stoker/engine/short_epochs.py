@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import sys
 import threading
 import time
 import types
@@ -27,6 +28,7 @@ from stoker.engine import watchdog
 from stoker.engine.checkpointer import Checkpointer
 from stoker.engine.iterator import LoaderIterator
 from stoker.engine.loader_state import LoaderState
+from stoker.engine.read_ahead import CALLS_NOTED, Consumer
 from stoker.engine.torch_attributes import TorchAttributes
 from stoker.errors import name_rank, warn
 from stoker.fetch import reports, tensor_dataset
@@ -98,6 +100,7 @@ def start(loader: Any) -> ShortEpochIterator | None:
         record = own[_KEY] = _Record()
         record.pace = pace
         record.state = own.pop("_stoker_state", None)  # so that any use of it calls `loader_state`
+        record.consumer = Consumer() if state is None else state.consumer
     elif record.pace is None or record.iterator() is not None:
         return None
     else:
@@ -131,6 +134,7 @@ class _Record:
     state: LoaderState | None = None
     pace: _Pace | None = None  # until it is handed over
     iterator: weakref.ref[ShortEpochIterator]
+    consumer: Consumer
     # Of the epochs before the latest.
     earlier_epochs = earlier_peeks = earlier_batches = earlier_samples = 0
     # Of all of them, in seconds.
@@ -193,6 +197,7 @@ class _Record:
             self.pace.credit = max(0, self.pace.credit - _PENALTY)
             self.pace = None
             self.state = state
+            state.consumer = self.consumer
             state.epochs += self.earlier_epochs
             state.checkpointer.count_peeks(self.earlier_peeks)
             config = loader._stoker_config()
@@ -284,6 +289,8 @@ class ShortEpochIterator(TorchAttributes):
                 record.stepped += began - record.left_at
             else:
                 record.first_keys = keys
+            if record.batches < CALLS_NOTED:
+                record.consumer.note(sys._getframe(1), is_first=not record.batches)
             record.thread = threading.get_ident()
             batch = _load(self, record, keys)
             if batch is _IS_ASYNC:
