@@ -2,9 +2,11 @@
 
 import gc
 import multiprocessing
+import random
 import sys
 from multiprocessing import forkserver
 
+import numpy as np
 import pytest
 
 from tests.support.calm import torch
@@ -54,6 +56,14 @@ def nothing_left_behind(request):
     if failed or leaks:
         baseline.kill_new_children()
     assert not leaks, f"the test left behind: {leaks}"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's draws depend neither on chance nor on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(params=["native", "portable"])
