@@ -2,11 +2,9 @@
 
 import gc
 import multiprocessing
-import random
 import sys
 from multiprocessing import forkserver
 
-import numpy as np
 import pytest
 
 from tests.support.calm import torch
@@ -61,9 +59,9 @@ def nothing_left_behind(request):
 @pytest.fixture(autouse=True)
 def seeded():
     """A test's draws depend neither on chance nor on the tests before it."""
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
+    from tests.support.compare import seed_everything  # after register_assert_rewrite
+
+    seed_everything()
 
 
 @pytest.fixture(params=["native", "portable"])

@@ -3,7 +3,6 @@
 import collections
 import io
 import itertools
-import math
 import queue
 import threading
 
@@ -14,17 +13,18 @@ from tqdm import tqdm
 from stoker import DataLoader, StokerWarning
 from stoker.engine import short_epochs
 from tests.support.messages import warns_once
+from tests.support.short_epochs import force_short_epochs
 
 SIZE = 8
 
 
 @pytest.fixture(autouse=True, params=["usual", "short", "promoted"])
 def iterator_kind(request, monkeypatch):
-    """Otherwise the pace of earlier tests would choose it. A slow batch promotes a short one."""
-    monkeypatch.setattr(short_epochs, "_MIN_CREDIT", 0)
-    monkeypatch.setattr(short_epochs, "_MAX_GAP", 0 if request.param == "usual" else math.inf)
-    monkeypatch.setattr(short_epochs, "_MAX_BATCH", math.inf if request.param == "short" else -1)
-    monkeypatch.setattr(short_epochs, "_paces", {id(range): short_epochs._Pace()})
+    force_short_epochs(monkeypatch, range)
+    if request.param == "usual":  # no iterator is prompt enough
+        monkeypatch.setattr(short_epochs, "_MAX_GAP", 0)
+    elif request.param == "promoted":  # every batch is too slow
+        monkeypatch.setattr(short_epochs, "_MAX_BATCH", -1)
 
 
 def make(kind=DataLoader):

@@ -4,7 +4,6 @@ import asyncio
 import copy
 import gc
 import itertools
-import math
 import pickle
 import threading
 import weakref
@@ -20,6 +19,7 @@ from stoker.engine.short_epochs import ShortEpochIterator
 from tests.support.compare import assert_same, assert_scenario_like_torch, seed_everything, values
 from tests.support.datasets import Computed, faulty, raiser, with_draws
 from tests.support.messages import assert_mentions, stoker_warnings
+from tests.support.short_epochs import force_short_epochs
 
 DATASETS = {
     "draws": lambda: Computed(with_draws, 10),
@@ -30,12 +30,7 @@ DATASETS = {
 
 @pytest.fixture(autouse=True)
 def always_short(monkeypatch):
-    """As if every class of dataset had long been iterated at a high rate."""
-    monkeypatch.setattr(short_epochs, "_MIN_CREDIT", 0)
-    monkeypatch.setattr(short_epochs, "_MAX_GAP", math.inf)
-    monkeypatch.setattr(short_epochs, "_MAX_BATCH", math.inf)
-    kinds = Computed, TensorDataset, Subset
-    monkeypatch.setattr(short_epochs, "_paces", {id(kind): short_epochs._Pace() for kind in kinds})
+    force_short_epochs(monkeypatch, Computed, TensorDataset, Subset)
 
 
 def short(loader):
